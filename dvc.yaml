@@ -1,0 +1,98 @@
+# The pipeline. Stages depend on the files that `snapshot` writes, rather than on the library,
+# the data and the base models themselves, so this file is right wherever those are.
+stages:
+  snapshot:
+    cmd: python -m stages.snapshot
+    always_changed: true
+    outs:
+      - artifacts/snapshot:
+          cache: false
+
+  prepare:
+    foreach: [pretrain, finetune, test]
+    do:
+      cmd: python -m stages.prepare ${item}
+      params: [seed, model, data]
+      deps:
+        - stages/prepare.py
+        - artifacts/snapshot/code/config.json
+        - artifacts/snapshot/code/data.json
+        - artifacts/snapshot/models.json
+        - artifacts/snapshot/sources.json
+      outs:
+        - artifacts/prepare/${item}
+        - reports/rejected_${item}.json
+      metrics:
+        - reports/prepare_${item}.json
+
+  pretrain:
+    cmd: python -m stages.pretrain
+    params: [seed, model, pretrain]
+    deps:
+      - stages/pretrain.py
+      - stages/training.py
+      - artifacts/snapshot/code/config.json
+      - artifacts/snapshot/code/data.json
+      - artifacts/snapshot/code/model.json
+      - artifacts/snapshot/code/train.json
+      - artifacts/snapshot/models.json
+      - artifacts/prepare/pretrain
+    outs:
+      - artifacts/pretrain
+      - reports/pretrain_steps.csv
+    metrics:
+      - reports/pretrain.json
+
+  finetune:
+    cmd: python -m stages.finetune
+    params: [seed, model, finetune]
+    deps:
+      - stages/finetune.py
+      - stages/training.py
+      - artifacts/snapshot/code/config.json
+      - artifacts/snapshot/code/data.json
+      - artifacts/snapshot/code/model.json
+      - artifacts/snapshot/code/train.json
+      - artifacts/snapshot/models.json
+      - artifacts/prepare/finetune
+      - artifacts/pretrain
+    outs:
+      - artifacts/finetune
+      - reports/finetune_steps.csv
+    metrics:
+      - reports/finetune.json
+
+  export:
+    cmd: python -m stages.export
+    deps:
+      - stages/export.py
+      - artifacts/snapshot/code/model.json
+      - artifacts/finetune
+    outs:
+      - artifacts/export
+    metrics:
+      - reports/export.json
+
+  evaluate:
+    cmd: python -m stages.evaluate
+    params: [seed, evaluate]
+    deps:
+      - stages/evaluate.py
+      - artifacts/snapshot/code/config.json
+      - artifacts/snapshot/code/data.json
+      - artifacts/snapshot/code/model.json
+      - artifacts/snapshot/code/evaluation.json
+      - artifacts/prepare/test
+      - artifacts/export
+    outs:
+      - reports/predictions.jsonl
+    metrics:
+      - reports/evaluate.json
+
+plots:
+  - reports/pretrain_steps.csv:
+      x: step
+      y: loss
+  - reports/finetune_steps.csv:
+      x: step
+      y: loss

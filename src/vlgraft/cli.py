@@ -1,0 +1,69 @@
+"""The `vlgraft` command. Each subcommand imports what it needs, so `--help` answers at once."""
+
+import importlib
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vlgraft import paths
+from vlgraft.console import say, user_errors_as_messages
+
+app = typer.Typer(
+    help="Graft a vision encoder onto a language model, and train the pair on your data.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Write a setting to params.yaml. Repeatable."),
+]
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to make it.")],
+    data: Annotated[Path | None, typer.Option(help="LLaVA-style rows to fine-tune on.")] = None,
+    captions: Annotated[
+        Path | None, typer.Option(help="Rows to pretrain the projector on.")
+    ] = None,
+    test: Annotated[Path | None, typer.Option(help="Test rows. Default: held out.")] = None,
+    vision: Annotated[str | None, typer.Option(help="Encoder: a Hub id or folder.")] = None,
+    language: Annotated[str | None, typer.Option(help="Language model, likewise.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Make a workspace for your data or, without --data, for the demo."""
+    from vlgraft.scaffold import create_workspace
+
+    sources = {"pretrain": captions, "finetune": data, "test": test}
+    models = {"vision": vision, "language": language}
+    with user_errors_as_messages():
+        create_workspace(
+            folder,
+            {split: path for split, path in sources.items() if path},
+            {role: name for role, name in models.items() if name},
+            overrides or [],
+        )
+    say(f"Made a workspace. Its settings are in {folder / paths.PARAMS}. To train:")
+    say(f"  cd {shlex.quote(str(folder))}\n  dvc repro")
+
+
+@app.command()
+def run(overrides: Overrides = None) -> None:
+    """Run this workspace's pipeline as a Prefect flow."""
+    from vlgraft.config.params import parse_settings, read_params, with_overrides
+    from vlgraft.reports import show_summary
+
+    with user_errors_as_messages():
+        params = with_overrides(read_params(paths.PARAMS), overrides or [])
+        parse_settings(params)
+        if overrides:
+            paths.PARAMS.write_text(params, encoding="utf-8")
+            say(f"Wrote {', '.join(overrides)} to {paths.PARAMS}.")
+        sys.path.insert(0, str(Path.cwd()))
+        importlib.import_module("flows.pipeline").pipeline()
+        show_summary()

@@ -1,0 +1,1 @@
+"""Typed settings, the file that holds them, and the base models that they name."""

@@ -1,0 +1,94 @@
+"""Base models pinned to a revision, and what their configs tell before any weights load."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vlgraft.errors import UserError, first_line
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    source: str  # A Hub id or a folder.
+    revision: str  # The Hub commit, or a digest of the folder's files.
+    trust_remote_code: bool = False
+
+    def load(self, loader: Any, **options: Any) -> Any:
+        """Calls the `from_pretrained` of a transformers class."""
+        try:
+            return loader.from_pretrained(
+                self.source,
+                revision=self.revision,
+                trust_remote_code=self.trust_remote_code,
+                **options,
+            )
+        except (OSError, ValueError) as error:
+            if "trust_remote_code" in str(error):
+                raise UserError(
+                    f"{self.source} needs to run its own Python code. "
+                    "If you trust it, set model.trust_remote_code to true."
+                ) from None
+            raise UserError(f"Cannot load {self.source}: {first_line(error)}") from None
+
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        return self.load(AutoConfig)
+
+
+@dataclass(frozen=True)
+class BaseModels:
+    vision: Pretrained
+    language: Pretrained
+    requested_image_size: int | None = None
+
+    def vision_config(self) -> Any:
+        """The encoder's config, without the text half that CLIP and SigLIP come with."""
+        config = self.vision.config()
+        config = getattr(config, "vision_config", config)
+        if not isinstance(getattr(config, "patch_size", None), int) or not hasattr(
+            config, "image_size"
+        ):
+            raise UserError(
+                f"model.vision: {self.vision.source} is not a fixed-size vision transformer "
+                "such as SigLIP, CLIP, DINOv2 or ViT."
+            )
+        return config
+
+    def preprocessing(self) -> dict[str, Any]:
+        """The encoder's `preprocessor_config.json`."""
+        from transformers.image_processing_base import ImageProcessingMixin
+
+        try:
+            return ImageProcessingMixin.get_image_processor_dict(
+                self.vision.source, revision=self.vision.revision
+            )[0]
+        except OSError:
+            raise UserError(
+                f"model.vision: {self.vision.source} has no preprocessor_config.json, "
+                "which says how to normalise its images."
+            ) from None
+
+    def image_size(self) -> int:
+        config = self.vision_config()
+        if self.requested_image_size is None:
+            # DINOv2 stores positions for 518 pixels, but its processor crops to 224.
+            preprocessing = self.preprocessing()
+            crop = preprocessing.get("do_center_crop") and preprocessing.get("crop_size")
+            return (crop["height"] if isinstance(crop, dict) else crop) or config.image_size
+        if self.requested_image_size % config.patch_size and (
+            self.requested_image_size != config.image_size
+        ):
+            nearest = max(1, round(self.requested_image_size / config.patch_size))
+            raise UserError(
+                f"model.image_size cannot be {self.requested_image_size}: the encoder reads "
+                f"patches of {config.patch_size} pixels. Try {nearest * config.patch_size}."
+            )
+        return self.requested_image_size
+
+    def num_image_tokens(self) -> int:
+        return (self.image_size() // self.vision_config().patch_size) ** 2
+
+
+def context_length(language_config: Any, limit: int) -> int:
+    """`limit`, or the model's own context if that is shorter."""
+    return min(limit, getattr(language_config, "max_position_embeddings", None) or limit)

@@ -1,0 +1,50 @@
+"""What a person sees in the terminal. Of several ranks, only the first reports progress."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+from vlgraft.errors import UserError
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    if is_first_rank():
+        tqdm.write(message)
+        sys.stdout.flush()
+
+
+def progress(
+    items: Iterable[Any] | None, label: str, unit: str, total: int | None = None, delay: float = 0
+) -> "tqdm[Any]":
+    """A bar with the time left, shown after `delay` seconds. In a log it moves twice a minute."""
+    return tqdm(
+        items,
+        desc=label,
+        unit=unit,
+        total=total,
+        delay=delay,
+        disable=not is_first_rank(),
+        dynamic_ncols=True,
+        mininterval=0.1 if sys.stderr.isatty() else 30,
+        miniters=1,
+        smoothing=0.05,
+        bar_format="{desc}: {n}/{total} {unit} |{bar}| {elapsed}, {remaining} left{postfix}",
+    )
+
+
+@contextmanager
+def user_errors_as_messages() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,1 @@
+"""Source files -> records -> token rows -> steps -> packs."""

@@ -1,0 +1,1 @@
+"""Scores the exported model on the test split."""

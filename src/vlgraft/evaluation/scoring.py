@@ -1,0 +1,106 @@
+"""Held-out loss, and answers with true and with shuffled images."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from datasets import Dataset
+
+from vlgraft.config.schema import Settings
+from vlgraft.console import progress, say
+from vlgraft.data.records import ImageFile
+from vlgraft.data.rows import IMAGE, Row, longest_sequence, read_rows
+from vlgraft.evaluation.generation import Prompt, generate_answers
+from vlgraft.evaluation.metrics import exact_match
+from vlgraft.model.batches import load_batches
+from vlgraft.model.device import local_device
+from vlgraft.model.export import load_export
+from vlgraft.model.features import FeatureStore
+from vlgraft.model.packed import PackedModel
+from vlgraft.model.vision import Encoder
+
+ROWS_PER_STEP = 64
+
+
+class Evaluation(NamedTuple):
+    scores: dict[str, float | None]
+    predictions: list[dict[str, Any]]  # One for each assistant turn.
+
+
+def evaluate_export(
+    folder: Path, dataset: Dataset, settings: Settings, feature_cache: Path
+) -> Evaluation:
+    """Every assistant turn is a question, asked after the true earlier turns."""
+    model, processor = load_export(folder, local_device(), settings.model.trust_remote_code)
+    encoder = Encoder(model.model.vision_tower, processor.image_processor)
+    store = FeatureStore(encoder, feature_cache, settings.hardware.feature_cache_gb)
+    rows = read_rows(dataset, range(len(dataset)))
+    turns = [(row, answer) for row in rows for answer in row.answers]
+    references = [answer.reference for _, answer in turns]
+    prompts = []
+    for row, answer in turns:
+        token_ids = row.sequences[answer.sequence][: answer.start]
+        prompts.append(Prompt(token_ids, row.images[: token_ids.count(IMAGE)]))
+
+    limit = settings.evaluate.max_new_tokens
+    if num_long := sum(answer.end - answer.start - 1 > limit for _, answer in turns):
+        say(f"{num_long} references exceed evaluate.max_new_tokens ({limit}) and cannot match.")
+
+    def ask(questions: Sequence[Prompt], label: str) -> list[str]:
+        return generate_answers(model, processor.tokenizer, store, questions, limit, label)
+
+    answers = ask(prompts, "Answering")
+    shuffled: Sequence[str | None] = [None] * len(turns)
+    shuffled_score = None
+    if swap := swapped_images(rows, settings.seed):
+        swapped = [Prompt(ids, [swap[image.digest] for image in own]) for ids, own in prompts]
+        shuffled = wrong_image_answers = ask(swapped, "Answering, images shuffled")
+        shuffled_score = exact_match(wrong_image_answers, references)
+
+    scores = {
+        "loss": _held_out_loss(model, dataset, store, settings.hardware.pack_length),
+        "exact_match": exact_match(answers, references),
+        "exact_match_shuffled_images": shuffled_score,
+        "questions": len(turns),
+        "images": len({image.digest for row in rows for image in row.images}),
+    }
+    predictions = [
+        {
+            "row": row.source_row,
+            "images": [image.path for image in prompt.images],
+            "question": answer.question,
+            "reference": answer.reference,
+            "prediction": own,
+            "prediction_shuffled_images": other,
+        }
+        for (row, answer), prompt, own, other in zip(turns, prompts, answers, shuffled, strict=True)
+    ]
+    return Evaluation(scores, predictions)
+
+
+def swapped_images(rows: Sequence[Row], seed: int) -> dict[str, ImageFile]:
+    """Gives each image's digest another image. Empty if there is no other to give."""
+    images = list({image.digest: image for row in rows for image in row.images}.values())
+    if len(images) < 2:
+        return {}
+    cycle = [images[index] for index in np.random.default_rng(seed).permutation(len(images))]
+    return {image.digest: cycle[index - 1] for index, image in enumerate(cycle)}
+
+
+@torch.no_grad()
+def _held_out_loss(
+    llava: Any, dataset: Dataset, store: FeatureStore, pack_length: int | None
+) -> float:
+    """The mean over all targets. This leaves the model on tree attention, so it runs last."""
+    parts = llava.model.multi_modal_projector, llava.model.language_model, llava.lm_head
+    model = PackedModel(*parts, longest_sequence(dataset))
+    order = np.argsort(dataset.data["image_group"].to_numpy(), kind="stable")
+    steps = np.split(order, range(ROWS_PER_STEP, len(order), ROWS_PER_STEP))
+    batches = load_batches(dataset, steps, model.dense_shape(pack_length), store)
+    total, num_targets = 0.0, 0
+    for batch in progress(batches, "Held-out loss", "batches", len(steps)):
+        total += sum(model(pack, features).sum().item() for pack, features in batch.packs)
+        num_targets += sum(row.num_targets for row in batch.rows)
+    return total / num_targets

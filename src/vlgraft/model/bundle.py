@@ -1,0 +1,68 @@
+"""A bundle is what a training stage leaves: the trained parts, and the names of the frozen ones."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
+
+from vlgraft.config.pretrained import BaseModels, Pretrained
+from vlgraft.errors import UserError
+from vlgraft.model.graft import Graft
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+PROJECTOR = "projector.safetensors"
+ADAPTER = "adapter"
+TOKENIZER = "tokenizer"
+
+
+def save_bundle(graft: Graft, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(graft.projector.state_dict(), folder / PROJECTOR)
+    graft.tokenizer.save_pretrained(folder / TOKENIZER)
+    if graft.adapter is not None:
+        from vlgraft.model.lora import save_adapter
+
+        save_adapter(graft.adapter, folder / ADAPTER)
+    models = graft.base_models
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "vision": {"source": models.vision.source, "revision": models.vision.revision},
+        "language": {"source": models.language.source, "revision": models.language.revision},
+        "image_size": graft.tower.config.image_size,
+        "precision": graft.precision,
+        "has_adapter": graft.adapter is not None,
+    }
+    # Written last: a folder without it is not a bundle.
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+
+
+def load_bundle(
+    folder: Path,
+    device: torch.device,
+    trust_remote_code: bool = False,
+    precision: str | None = None,
+) -> Graft:
+    """Loads the base models that the bundle names, and the trained parts on top of them."""
+    if not (folder / MANIFEST).is_file():
+        raise UserError(f"{folder} is not a bundle: it has no {MANIFEST}.")
+    manifest = json.loads((folder / MANIFEST).read_text())
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{folder} was written by a newer vlgraft. Upgrade to open it.")
+    models = BaseModels(
+        Pretrained(**manifest["vision"], trust_remote_code=trust_remote_code),
+        Pretrained(**manifest["language"], trust_remote_code=trust_remote_code),
+        manifest["image_size"],
+    )
+    graft = Graft.from_base_models(models, precision or manifest["precision"], device)
+    graft.tokenizer = AutoTokenizer.from_pretrained(
+        folder / TOKENIZER, trust_remote_code=trust_remote_code
+    )
+    graft.projector.load_state_dict(load_file(folder / PROJECTOR))
+    if manifest["has_adapter"]:
+        from vlgraft.model.lora import load_adapter
+
+        graft.adapter = load_adapter(graft.language, folder / ADAPTER)
+    return graft

@@ -1,0 +1,101 @@
+"""Writes the merged model, and proves that it computes what was trained."""
+
+import gc
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from vlgraft.config.pretrained import context_length
+from vlgraft.data.encode import RowEncoder
+from vlgraft.data.packs import PackShape, PrefixTree
+from vlgraft.data.records import ImageFile, Record, Turn
+from vlgraft.data.rows import Row
+from vlgraft.errors import UserError
+from vlgraft.model.bundle import load_bundle
+from vlgraft.model.compare import agree, relative_error
+from vlgraft.model.graft import Graft
+from vlgraft.model.llava import as_llava, llava_processor
+from vlgraft.model.vision import Encoder
+from vlgraft.model.weights import hide_weight_bars
+
+QUESTION, ANSWER = "What?", "A fractal."
+
+
+def export_bundle(
+    bundle: Path, folder: Path, device: torch.device, trust_remote_code: bool = False
+) -> float:
+    """Returns the relative error between the trained logits and the reloaded export's.
+
+    Each of the three steps loads its own model, so only one is in memory at a time.
+    """
+    image = Image.effect_mandelbrot((300, 200), (-2, -1, 1, 1), 50).convert("RGB")
+    row, trained = _trained_logits(load_bundle(bundle, device, trust_remote_code), image)
+    gc.collect()
+    _save_merged(load_bundle(bundle, device, trust_remote_code), folder)
+    gc.collect()
+    model, processor = load_export(folder, device, trust_remote_code)
+    exported = _stock_logits(model, processor, image, row)
+    error = relative_error(exported, trained)
+    if not agree(exported, trained, model.dtype):
+        raise UserError(f"The export's logits differ from the trained model's by {error:.1%}.")
+    return error
+
+
+def load_export(
+    folder: Path, device: torch.device, trust_remote_code: bool = False
+) -> tuple[Any, Any]:
+    """The model and its processor, loaded as any user of transformers would."""
+    hide_weight_bars()
+    model = AutoModelForImageTextToText.from_pretrained(folder).requires_grad_(False)
+    processor = AutoProcessor.from_pretrained(
+        folder, trust_remote_code=trust_remote_code, backend="pil"
+    )
+    return model.to(device), processor
+
+
+def _save_merged(graft: Graft, folder: Path) -> None:
+    if graft.adapter is not None:
+        graft.adapter.merge_and_unload(safe_merge=True)
+    as_llava(graft).save_pretrained(folder)
+    llava_processor(graft).save_pretrained(folder)
+
+
+@torch.no_grad()
+def _trained_logits(graft: Graft, image: Image.Image) -> tuple[Row, Tensor]:
+    """By the path of training: our tokenizing, encoder and packs, and unmerged adapters."""
+    encoder = Encoder(graft.tower, graft.image_processor)
+    max_length = context_length(graft.language.config, encoder.num_tokens + 1024)
+    record = Record(0, (Turn("user", ("", QUESTION)), Turn("assistant", (ANSWER,))))
+    row_encoder = RowEncoder(graft.tokenizer, encoder.num_tokens, max_length)
+    row, _ = row_encoder.encode(record, [ImageFile("", "")])
+    (pack,) = PrefixTree([row], encoder.num_tokens).packs(PackShape(max_length))
+    model = graft.packed(row.num_tokens)
+    states = model.target_states(pack, encoder.encode([encoder.preprocess(image)])[0])
+    return row, _centred(model.head(states.to(graft.language.dtype)))
+
+
+@torch.no_grad()
+def _stock_logits(model: Any, processor: Any, image: Image.Image, row: Row) -> Tensor:
+    content = [{"type": "image", "image": image}, {"type": "text", "text": QUESTION}]
+    prompt = processor.apply_chat_template(
+        [{"role": "user", "content": content}],
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+    ).to(model.device, model.dtype)
+    answer_ids = row.sequences[0][row.answers[0].start :]
+    token_ids = torch.tensor([prompt.input_ids[0].tolist() + answer_ids[:-1]], device=model.device)
+    if token_ids.shape[1] + 1 != row.num_tokens:
+        raise UserError("The exported processor tokenizes a prompt differently from training.")
+    logits = model(input_ids=token_ids, pixel_values=prompt.pixel_values).logits
+    return _centred(logits[0, -len(answer_ids) :])
+
+
+def _centred(logits: Tensor) -> Tensor:
+    """An offset common to all logits changes nothing, but would hide errors in the rest."""
+    return (logits.float() - logits.float().mean(-1, keepdim=True)).cpu()

@@ -1,0 +1,105 @@
+"""Encodes each distinct image once, and keeps the features on disk within a budget."""
+
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from vlgraft.data.images import IMAGE_ERRORS, load_image, pixel_digest
+from vlgraft.data.records import ImageFile
+from vlgraft.errors import UserError
+from vlgraft.model.vision import Encoder
+
+PATCHES_PER_BATCH = 16_384  # Fills a GPU, and takes under 1 GB for the largest common encoder.
+
+# For each image digest: its features from the cache or, failing that, its pixels.
+Fetched = dict[str, Tensor | np.ndarray]
+
+
+class FeatureStore:
+    """`fetch` does the reading and may run ahead on another thread. `features` does the rest."""
+
+    def __init__(self, encoder: Encoder, cache_root: Path, budget_gb: float) -> None:
+        self.encoder = encoder
+        self._folder = cache_root / encoder.fingerprint()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        # Ranks fill the cache side by side, so each may use a part of what is free.
+        num_ranks = int(os.environ.get("WORLD_SIZE", "1"))
+        self._room = _make_room(self._folder, budget_gb * 1e9) / num_ranks
+        self._readers = ThreadPoolExecutor(os.cpu_count())
+
+    def fetch(self, images: Iterable[ImageFile]) -> Fetched:
+        distinct = {image.digest: image for image in images}
+        return dict(zip(distinct, self._readers.map(self._fetch, distinct.values()), strict=True))
+
+    def features(self, fetched: Fetched) -> dict[str, Tensor]:
+        features, pixels = {}, {}
+        for digest, item in fetched.items():
+            # An earlier step may have encoded the image since it was fetched.
+            known = item if isinstance(item, Tensor) else self._read(digest)
+            if known is not None:
+                features[digest] = known.to(self.encoder.device)
+            elif isinstance(item, np.ndarray):
+                pixels[digest] = item
+        digests, batch_size = list(pixels), max(1, PATCHES_PER_BATCH // self.encoder.num_tokens)
+        for start in range(0, len(digests), batch_size):
+            batch = digests[start : start + batch_size]
+            encoded = self.encoder.encode([pixels[digest] for digest in batch])
+            features.update(zip(batch, encoded, strict=True))
+            self._write(batch, encoded)
+        return features
+
+    def stack(self, features: dict[str, Tensor], images: Sequence[ImageFile]) -> Tensor:
+        """[images * tokens, width]"""
+        encoder = self.encoder
+        none = torch.empty(0, encoder.shape[1], dtype=encoder.dtype, device=encoder.device)
+        return torch.cat([none, *(features[image.digest] for image in images)])
+
+    def _fetch(self, image: ImageFile) -> Tensor | np.ndarray:
+        if (cached := self._read(image.digest)) is not None:
+            return cached
+        try:
+            picture = load_image(image.path)
+        except IMAGE_ERRORS:
+            picture = None
+        if picture is None or pixel_digest(picture) != image.digest:
+            raise UserError(f"{image.path} changed while the pipeline ran. Run it again.")
+        return self.encoder.preprocess(picture)
+
+    def _read(self, digest: str) -> Tensor | None:
+        try:
+            return safetensors.torch.load((self._folder / digest).read_bytes())["features"]
+        except (FileNotFoundError, safetensors.SafetensorError):
+            return None
+
+    def _write(self, digests: list[str], encoded: Tensor) -> None:
+        # A full cache keeps what it has. Every epoch reads each image once, so evicting one for
+        # another would only add writes.
+        num_fitting = max(0, int(self._room // encoded[0].nbytes))
+        for digest, features in zip(digests, encoded[:num_fitting].cpu(), strict=False):
+            data = safetensors.torch.save({"features": features.clone()})
+            partial = self._folder / f"{digest}.{os.getpid()}"
+            partial.write_bytes(data)
+            partial.replace(self._folder / digest)
+            self._room -= len(data)
+
+
+def _make_room(own_folder: Path, budget: float) -> float:
+    """Returns the bytes left to fill, once other encoders hold at most half of the budget."""
+    sizes = {
+        folder: sum(file.stat().st_size for file in os.scandir(folder))
+        for folder in sorted(own_folder.parent.iterdir(), key=lambda each: each.stat().st_mtime)
+    }
+    own_size = sizes.pop(own_folder)
+    for folder in list(sizes):
+        if sum(sizes.values()) > budget / 2:
+            shutil.rmtree(folder, ignore_errors=True)
+            del sizes[folder]
+    # Checkpoints and the export need the disk more than a cache does.
+    return min(budget - own_size - sum(sizes.values()), shutil.disk_usage(own_folder).free / 2)

@@ -1,0 +1,109 @@
+"""Loads a causal language model in the form that stock Llava will run it.
+
+Llava turns hidden states into logits with one bare matrix. Whatever else a model does there is
+folded into that matrix before training, so the model that trains is the model that ships.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+
+from vlgraft.config.pretrained import Pretrained
+from vlgraft.console import say
+from vlgraft.data.template import end_token_id
+from vlgraft.errors import UserError
+from vlgraft.model.compare import agree
+from vlgraft.model.weights import load_frozen
+
+VOCABULARY_MULTIPLE = 64  # Tensor cores slow down severalfold on an odd-sized head.
+
+
+def load_language_model(
+    pretrained: Pretrained, tokenizer: Any, dtype: torch.dtype, device: torch.device
+) -> Any:
+    config = pretrained.config()
+    if config.model_type not in CONFIG_MAPPING or config.get_text_config() is not config:
+        raise UserError(
+            f"model.language: stock Llava cannot hold {pretrained.source}. Choose a text-only "
+            "model of an architecture that transformers includes."
+        )
+    if getattr(config, "quantization_config", None):
+        raise UserError(f"model.language: {pretrained.source} is quantized. Choose its original.")
+    model = load_frozen(pretrained, AutoModelForCausalLM, dtype=dtype)
+    with torch.no_grad():
+        _grow_vocabulary(model, len(tokenizer))
+        _separate_end_token(model, end_token_id(tokenizer), tokenizer.eos_token_id)
+        model.to(device)
+        _make_head_bare(model)
+    return model.requires_grad_(False)
+
+
+def _grow_vocabulary(model: Any, num_tokens: int) -> None:
+    """New rows get the mean of the old ones, so their logits are never the highest."""
+    old_size = model.get_input_embeddings().num_embeddings
+    if num_tokens <= old_size:
+        return
+    new_size = math.ceil(num_tokens / VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
+    model.resize_token_embeddings(new_size, mean_resizing=False)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for table in layer.parameters():
+            table[old_size:] = table[:old_size].mean(0, dtype=torch.float32)
+
+
+def _separate_end_token(model: Any, end_id: int, eos_id: int) -> None:
+    """Gives an end-of-turn token that was never trained a row of its own in the head.
+
+    In base models such rows are zero or all alike. The head is frozen, so no adapter could then
+    lift that token above its twins, and generation would never stop.
+    """
+    head = model.get_output_embeddings().weight
+    sample = head[:: max(1, len(head) // 1024)].float()
+    typical = (sample - sample.mean(0)).norm(dim=1).median()
+    row = head[end_id].float()
+    distances = torch.cat([(chunk - row).norm(dim=1) for chunk in head.split(8192)])
+    distances[end_id] = row.norm()
+    if distances.min() < typical / 20:
+        say("The end-of-turn token is untrained, so it starts as a variant of end-of-sequence.")
+        direction = torch.randn(len(row), generator=torch.Generator().manual_seed(0))
+        head[end_id] = head[eos_id] + typical * direction / direction.norm()
+
+
+def _make_head_bare(model: Any) -> None:
+    if getattr(model.config, "final_logit_softcapping", None):
+        say("Stock Llava does not soft-cap logits, so this model trains and ships without its cap.")
+        model.config.final_logit_softcapping = None
+    token_ids = torch.arange(4, device=model.device)[None]
+    expected = model(token_ids, use_cache=False).logits.float()
+    head = model.get_output_embeddings()
+
+    def head_logits() -> torch.Tensor:
+        return head(model.base_model(token_ids, use_cache=False)[0]).float()
+
+    scale = float(expected.norm() / head_logits().norm())
+    if head.bias is not None:
+        _fold_bias(model, head)
+    if abs(scale - 1) > 1e-3:
+        head.weight = nn.Parameter(head.weight * scale)
+    if not agree(head_logits(), expected, model.dtype):
+        raise UserError("model.language: stock Llava cannot compute this model's logits.")
+
+
+def _fold_bias(model: Any, head: nn.Linear) -> None:
+    """Moves the head's bias into its matrix, by way of the final LayerNorm.
+
+    The norm's gain and shift go into the head. A new shift of 1 then makes the mean of every
+    hidden state 1, so adding b / width to each column of the head adds b to the logits.
+    """
+    norms = [child for child in model.base_model.children() if isinstance(child, nn.LayerNorm)]
+    if norms and norms[-1].bias is not None:
+        norm, weight = norms[-1], head.weight.float()
+        bias = head.bias + weight @ norm.bias.float()
+        weight = weight * norm.weight
+        weight += (bias - weight.sum(1))[:, None] / head.in_features
+        head.weight = nn.Parameter(weight.to(head.weight.dtype))
+        norm.weight.fill_(1)
+        norm.bias.fill_(1)
+    head.register_parameter("bias", None)

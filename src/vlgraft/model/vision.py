@@ -1,0 +1,110 @@
+"""The frozen vision encoder: pixels in, one feature vector for each patch out."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from PIL import Image
+from torch import Tensor
+from transformers import AutoModel, CLIPImageProcessorPil
+
+from vlgraft.config.pretrained import BaseModels
+from vlgraft.errors import UserError
+from vlgraft.model.weights import layer_stack, load_frozen
+
+# As in LLaVA. The last layer serves the encoder's own pooled objective and keeps less detail.
+FEATURE_LAYER = -2
+
+
+def load_tower(models: BaseModels, dtype: torch.dtype) -> Any:
+    config = models.vision_config()
+    if hasattr(config, "vision_use_head"):
+        config.vision_use_head = False
+    tower = load_frozen(models.vision, AutoModel, config=config, dtype=dtype)
+    size = models.image_size()
+    return tower if size == config.image_size else _with_image_size(tower, size)
+
+
+def load_image_processor(models: BaseModels) -> Any:
+    """The encoder's own normalisation. Images are squeezed to a square, as a crop loses edges."""
+    square = dict.fromkeys(("height", "width"), models.image_size())
+    own = models.preprocessing()
+    names = ("do_normalize", "image_mean", "image_std", "do_rescale", "rescale_factor", "resample")
+    kept = {name: own[name] for name in names if own.get(name) is not None}
+    return CLIPImageProcessorPil(size=square, crop_size=square, do_center_crop=False, **kept)
+
+
+def num_patches(tower: Any) -> int:
+    return (tower.config.image_size // tower.config.patch_size) ** 2
+
+
+@torch.no_grad()
+def num_class_tokens(tower: Any) -> int:
+    """How many tokens the tower puts before its patches."""
+    size = tower.config.image_size
+    pixels = torch.zeros(1, 3, size, size, dtype=tower.dtype, device=tower.device)
+    count = tower.embeddings(pixels).shape[1] - num_patches(tower)
+    if count not in (0, 1):
+        raise UserError(
+            f"model.vision: it adds {count} tokens to the patches, and stock Llava can drop one."
+        )
+    return count
+
+
+def _with_image_size(tower: Any, size: int) -> Any:
+    """Resamples the position table once, so that stock Llava needs no flag to run at this size."""
+    config = tower.config
+    num_tokens = num_class_tokens(tower) + (size // config.patch_size) ** 2
+    tokens = torch.empty(1, num_tokens, config.hidden_size)
+    state = tower.state_dict()
+    names = [name for name in state if "position_embedding" in name]
+    if len(names) != 1 or not hasattr(tower.embeddings, "interpolate_pos_encoding"):
+        raise UserError(f"model.image_size: this encoder only runs at {config.image_size} pixels.")
+    dtype, shape = tower.dtype, state[names[0]].shape
+    table = tower.embeddings.float().interpolate_pos_encoding(tokens, size, size)
+    state[names[0]] = table.reshape(*shape[:-2], num_tokens, shape[-1]).to(dtype).contiguous()
+    config.image_size = size
+    resized = type(tower).from_pretrained(None, config=config, state_dict=state, dtype=dtype)
+    return resized.requires_grad_(False)
+
+
+class Encoder:
+    """Runs a tower as far as the feature layer. It takes the tower over and deletes the rest."""
+
+    def __init__(self, tower: Any, image_processor: Any) -> None:
+        self.num_tokens = num_patches(tower)
+        self.shape = (self.num_tokens, tower.config.hidden_size)
+        self.dtype, self.device = tower.dtype, tower.device
+        self._tower, self._image_processor = tower, image_processor
+        self._layers = layer_stack(tower)
+        del self._layers[FEATURE_LAYER + 1 :]
+
+    def preprocess(self, image: Image.Image) -> np.ndarray:
+        """[3, size, size]"""
+        return self._image_processor(image)["pixel_values"][0]
+
+    @torch.no_grad()
+    def encode(self, pixels: Sequence[np.ndarray]) -> Tensor:
+        """[images, tokens, width]"""
+        batch = torch.from_numpy(np.stack(pixels)).to(self.device, self.dtype)
+        # The tower's own output has been through a final norm, which Llava's features have not.
+        outputs: list[Tensor] = []
+        with self._layers[-1].register_forward_hook(lambda *call: outputs.append(call[-1])):
+            self._tower(batch)
+        return outputs[0][:, -self.num_tokens :]
+
+    def fingerprint(self) -> str:
+        """Equal for two encoders only if they give an image the same features."""
+        config = self._tower.config.to_dict()
+        for irrelevant in ("_name_or_path", "architectures", "dtype"):
+            config.pop(irrelevant, None)
+        ramp = Image.linear_gradient("L").rotate(30).convert("RGB")  # Shows the preprocessing.
+        digest = xxhash.xxh3_128(json.dumps(config, sort_keys=True, default=str).encode())
+        digest.update(self.preprocess(ramp).tobytes())
+        for name, weight in sorted(self._tower.named_parameters()):
+            if not name.startswith("pooler."):
+                digest.update(weight.detach().cpu().contiguous().view(torch.uint8).numpy().data)
+        return digest.hexdigest()

@@ -1,0 +1,32 @@
+"""Loads a base model's weights, all of them."""
+
+from typing import Any
+
+import transformers
+from huggingface_hub.utils import enable_progress_bars
+from torch import nn
+
+from vlgraft.config.pretrained import Pretrained
+from vlgraft.errors import UserError
+
+
+def hide_weight_bars() -> None:
+    """Hides the bars that transformers draws to load and save. Downloads keep theirs."""
+    transformers.logging.disable_progress_bar()
+    enable_progress_bars()
+
+
+def load_frozen(pretrained: Pretrained, auto_class: Any, **options: Any) -> Any:
+    hide_weight_bars()
+    model, info = pretrained.load(auto_class, output_loading_info=True, **options)
+    # transformers fills a missing weight with random numbers. Only poolers are never used here.
+    missing = sorted(key for key in info["missing_keys"] if not key.startswith("pooler."))
+    if missing:
+        raise UserError(f"{pretrained.source} lacks {len(missing)} weights, such as {missing[0]}.")
+    return model.requires_grad_(False)
+
+
+def layer_stack(model: Any) -> Any:
+    """The list of transformer layers, whatever the architecture calls it."""
+    stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()))

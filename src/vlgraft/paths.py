@@ -1,0 +1,22 @@
+"""Where things lie in a workspace. Commands run from its root, so every path is relative."""
+
+from pathlib import Path
+
+PARAMS = Path("params.yaml")
+MLFLOW_STORE = Path("mlflow.db")
+
+ARTIFACTS = Path("artifacts")
+SNAPSHOT = ARTIFACTS / "snapshot"
+PREPARED = ARTIFACTS / "prepare"
+EXPORT = ARTIFACTS / "export"
+
+REPORTS = Path("reports")
+PREDICTIONS = REPORTS / "predictions.jsonl"
+
+# Caches only: deleting them costs time and changes no result.
+DIGEST_CACHE = Path(".vlgraft/digests")
+FEATURE_CACHE = Path(".vlgraft/features")
+
+
+def report(name: str) -> Path:
+    return REPORTS / f"{name}.json"

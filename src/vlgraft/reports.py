@@ -1,0 +1,70 @@
+"""The files under `reports/`, and the closing summary that is drawn from them."""
+
+import csv
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vlgraft import paths
+from vlgraft.console import say
+
+# Set by a caller that shows the summary itself, whether or not the last stage runs.
+DEFER_SUMMARY_VARIABLE = "VLGRAFT_DEFER_SUMMARY"
+
+SUMMARY = """
+Scores on {questions} test questions about {images} images
+  exact match            {exact_match:.3f}
+  with images shuffled   {shuffled}
+  loss                   {loss:.3f}
+
+Model     {model}
+Answers   {answers}
+
+Next
+  mlflow ui          compare runs
+  dvc metrics show   list every number
+  dvc plots show     draw the loss curves
+  dvc repro          rerun what a change to params.yaml affects
+"""
+
+
+def write_report(name: str, content: Any) -> None:
+    paths.REPORTS.mkdir(exist_ok=True)
+    paths.report(name).write_text(json.dumps(content, indent=2) + "\n")
+
+
+def write_lines(path: Path, items: Iterable[Mapping[str, Any]]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(item) + "\n" for item in items)
+
+
+def write_curves(stage: str, steps: Sequence[Mapping[str, float]]) -> None:
+    paths.REPORTS.mkdir(exist_ok=True)
+    with (paths.REPORTS / f"{stage}_steps.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(steps[0]) if steps else ["step", "loss"])
+        writer.writeheader()
+        writer.writerows(steps)
+
+
+def mark_skipped(output_folder: Path) -> None:
+    """DVC expects every output of a stage, even of one that has nothing to do."""
+    output_folder.mkdir(parents=True, exist_ok=True)
+    (output_folder / "SKIPPED").touch()
+
+
+def show_summary() -> None:
+    if os.environ.get(DEFER_SUMMARY_VARIABLE):
+        return
+    scores = json.loads(paths.report("evaluate").read_text())
+    shuffled = scores["exact_match_shuffled_images"]
+    say(
+        SUMMARY.format(
+            **scores,
+            shuffled="needs two test images" if shuffled is None else f"{shuffled:.3f}",
+            model=paths.EXPORT.resolve(),
+            answers=paths.PREDICTIONS.resolve(),
+        )
+    )

@@ -1,0 +1,92 @@
+"""Sets up one stage's training: its steps, its model, its engine."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from datasets import Dataset
+
+from vlgraft.config.schema import Hardware, TrainSettings
+from vlgraft.console import say
+from vlgraft.data.packs import PackShape, PrefixTree
+from vlgraft.data.rows import longest_sequence, read_rows
+from vlgraft.data.steps import plan_steps
+from vlgraft.model.batches import load_batches
+from vlgraft.model.features import FeatureStore
+from vlgraft.model.graft import Graft
+from vlgraft.model.vision import Encoder
+from vlgraft.train.engine import adamw, start_engine
+from vlgraft.train.loop import StepResult, train
+from vlgraft.train.schedule import learning_rates
+from vlgraft.train.sizing import compiled_shape, tokens_that_fit
+
+NUM_CALIBRATION_IMAGES = 128
+NUM_SIZING_STEPS = 32
+
+
+class Training:
+    """Trains whatever in the graft requires a gradient. The graft's tower is used up."""
+
+    def __init__(
+        self,
+        graft: Graft,
+        dataset: Dataset,
+        settings: TrainSettings,
+        hardware: Hardware,
+        seed: int,
+        feature_cache: Path,
+    ) -> None:
+        self._graft, self._dataset = graft, dataset
+        self._settings, self._hardware = settings, hardware
+        groups, lengths = (dataset.data[name].to_numpy() for name in ("image_group", "num_tokens"))
+        self.steps = plan_steps(groups, lengths, settings, seed)
+        encoder = Encoder(graft.tower, graft.image_processor)
+        self._store = FeatureStore(encoder, feature_cache, hardware.feature_cache_gb)
+        self._rank = int(os.environ.get("RANK", "0"))
+        self._num_ranks = int(os.environ.get("WORLD_SIZE", "1"))
+
+    def _calibrate_projector(self) -> None:
+        """Standardises a new projector's input on the first images that training will see."""
+        images = {}
+        for step in self.steps:
+            rows = read_rows(self._dataset, step)
+            images.update({image.digest: image for row in rows for image in row.images})
+            if len(images) >= NUM_CALIBRATION_IMAGES:
+                break
+        if sample := list(images.values())[:NUM_CALIBRATION_IMAGES]:
+            features = self._store.features(self._store.fetch(sample))
+            self._graft.projector.calibrate(self._store.stack(features, sample))
+
+    def run(self) -> Iterator[StepResult]:
+        """Sets everything up, and returns the loop."""
+        if not self._graft.projector.is_calibrated:
+            self._calibrate_projector()
+        hardware = self._hardware
+        model = self._graft.packed(longest_sequence(self._dataset))
+        shape = model.dense_shape(hardware.pack_length)
+        if hardware.gradient_checkpointing:
+            model.checkpoint_layers()
+        if not model.shares_packs:
+            say("This language model cannot be packed exactly, so rows run one at a time.")
+        elif torch.cuda.is_available():
+            limit = hardware.pack_length or tokens_that_fit(model, hardware.gradient_checkpointing)
+            shape = self._compiled_shape(limit)
+            model.compile_layers()
+            say(f"Compiling for packs of {shape.length} tokens. The first step will be slow.")
+
+        engine = start_engine(model, adamw(model), self._settings.max_grad_norm)
+        batches = load_batches(
+            self._dataset, self.steps, shape, self._store, self._rank, self._num_ranks
+        )
+        return train(engine, batches, learning_rates(self._settings, len(self.steps)))
+
+    def _compiled_shape(self, limit: int) -> PackShape:
+        sample = np.linspace(0, len(self.steps) - 1, NUM_SIZING_STEPS).astype(int)
+        trees = (
+            PrefixTree(read_rows(self._dataset, self.steps[index]), self._store.encoder.num_tokens)
+            for index in set(sample)
+        )
+        sizes = [tree.num_tokens / self._num_ranks for tree in trees]
+        return compiled_shape(sizes, longest_sequence(self._dataset), limit)

@@ -1,0 +1,26 @@
+"""Trains the projector on captions."""
+
+from stages import run_stage
+from vlgraft import paths
+from vlgraft.config.schema import Settings
+from vlgraft.console import say
+from vlgraft.launch import become_rank
+from vlgraft.reports import mark_skipped, write_curves, write_report
+
+
+def main(settings: Settings) -> None:
+    if settings.data.pretrain.source is None:
+        say("Skipped, because data.pretrain.source is null.")
+        mark_skipped(paths.ARTIFACTS / "pretrain")
+        write_curves("pretrain", [])
+        write_report("pretrain", {"steps": 0})
+        return
+    become_rank("stages.pretrain", settings.hardware.num_devices)
+
+    from stages.training import new_graft, train_and_record
+
+    train_and_record("pretrain", new_graft(settings), settings)
+
+
+if __name__ == "__main__":
+    run_stage(main)

@@ -1,0 +1,15 @@
+import os
+
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_SECRET_ACCESS_KEY="testing",
+    HF_HUB_OFFLINE="1",
+    OMP_NUM_THREADS="1",  # Tiny models gain nothing from threads, and test workers share the cores.
+)
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "PREFECT_API_URL"):
+    os.environ.pop(name, None)
+
+from vlgraft.environment import quiet_dependencies  # noqa: E402
+
+quiet_dependencies()

@@ -1,0 +1,197 @@
+"""One workspace through `dvc repro`, MLflow and Prefect. Each test leaves it as it found it."""
+
+import json
+import re
+import socket
+import sqlite3
+import subprocess
+import time
+from urllib.request import urlopen
+
+import psutil
+import pytest
+from mlflow import MlflowClient
+
+import tiny
+from workspaces import Workspace
+
+PREPARE = ["prepare@pretrain", "prepare@finetune", "prepare@test"]
+STAGES = ["snapshot", *PREPARE, "pretrain", "finetune", "export", "evaluate"]
+
+STOCK_INFERENCE = """
+import json, sys
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+model = AutoModelForImageTextToText.from_pretrained("artifacts/export")
+processor = AutoProcessor.from_pretrained("artifacts/export")
+answers = []
+for row in map(json.loads, open("reports/predictions.jsonl")):
+    question = row["question"].removeprefix("<image>\\n")
+    content = [{"type": "image", "path": row["images"][0]}, {"type": "text", "text": question}]
+    inputs = processor.apply_chat_template(
+        [{"role": "user", "content": content}],
+        add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",
+    )
+    output = model.generate(**inputs)[0, inputs.input_ids.shape[1]:]
+    answers.append(processor.decode(output, skip_special_tokens=True))
+assert "vlgraft" not in sys.modules
+print(json.dumps(answers))
+"""
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pipeline")
+    workspace = Workspace(folder, PREFECT_HOME=str(folder / "prefect"))
+    workspace.init(
+        "--data",
+        workspace.questions,
+        "--captions",
+        workspace.captions,
+        **{"model.precision": "fp32"},
+    )
+    assert workspace.repro() == STAGES
+    workspace.first_output = workspace.output
+    return workspace
+
+
+def test_model_learns_to_look_at_the_image(workspace):
+    scores = workspace.report("evaluate")
+    assert scores["exact_match"] >= 0.9
+    assert scores["exact_match_shuffled_images"] <= 0.65
+    assert scores["questions"] == 24
+
+
+def test_terminal_shows_progress_and_a_summary_and_no_noise(workspace):
+    output = workspace.first_output
+    assert re.search(r"Finetune: 80/80 steps .* left, loss", output)
+    assert re.search(r"(?s)exact match .*artifacts/export.*mlflow ui", output)
+    assert not re.search(r"(?i)warn|\binfo\b|deepspeed|\[transformers\]|it/s|examples/s", output)
+
+
+def test_stock_transformers_gives_the_reported_answers(workspace):
+    answers = json.loads(workspace.run("python", "-c", STOCK_INFERENCE).splitlines()[-1])
+    lines = (workspace.root / "reports/predictions.jsonl").read_text().splitlines()
+    rows = [json.loads(line) for line in lines]
+    assert answers == [row["prediction"] for row in rows]
+    num_right = sum(answer == row["reference"] for answer, row in zip(answers, rows, strict=True))
+    assert num_right / len(rows) == workspace.report("evaluate")["exact_match"]
+
+
+def test_mlflow_has_settings_curves_and_the_bundle(workspace):
+    client = MlflowClient(f"sqlite:///{workspace.root}/mlflow.db")
+    experiment = client.get_experiment_by_name("vlgraft").experiment_id
+    runs = client.search_runs([experiment], order_by=["start_time"])[:7]
+    assert [run.data.tags["stage"] for run in runs] == [name.split("@")[0] for name in STAGES[1:]]
+    assert {run.info.status for run in runs} == {"FINISHED"}
+    finetune = runs[4].info.run_id
+    assert runs[4].data.params["finetune.lr"] == "0.01"
+    for name in (
+        "loss",
+        "lr",
+        "grad_norm",
+        "rows_per_second",
+        "tokens_per_second",
+        "peak_memory_gb",
+    ):
+        history = client.get_metric_history(finetune, name)
+        assert sorted(each.step for each in history) == list(range(1, 81))
+        assert all(each.value > 0 for each in history)
+    assert "bundle/adapter" in [each.path for each in client.list_artifacts(finetune, "bundle")]
+    assert runs[6].data.metrics["exact_match"] == workspace.report("evaluate")["exact_match"]
+
+
+def test_plain_mlflow_ui_serves_the_runs(workspace):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = ["mlflow", "ui", "--port", str(port), "--workers", "1"]
+    server = subprocess.Popen(command, cwd=workspace.root, env=workspace.environment)
+    url = f"http://127.0.0.1:{port}/api/2.0/mlflow/experiments/get-by-name?experiment_name=vlgraft"
+    reply = {}
+    try:
+        for _ in range(120):
+            try:
+                reply = json.load(urlopen(url, timeout=30))
+                break
+            except OSError:
+                time.sleep(1)
+    finally:
+        for process in [*psutil.Process(server.pid).children(recursive=True), server]:
+            process.kill()
+        server.wait()
+    assert reply["experiment"]["name"] == "vlgraft"
+
+
+def test_dvc_shows_metrics_and_plots(workspace):
+    assert "exact_match_shuffled_images" in workspace.run("dvc", "metrics", "show")
+    workspace.run("dvc", "plots", "show")
+    page = (workspace.root / "dvc_plots/index.html").read_text()
+    assert "pretrain_steps.csv" in page
+    assert "finetune_steps.csv" in page
+
+
+def test_nothing_reruns_for_no_change_or_a_change_of_hardware(workspace):
+    assert workspace.repro() == ["snapshot"]
+    workspace.edit("pack_length: null", "pack_length: 512")
+    assert workspace.repro() == ["snapshot"]
+    workspace.edit("pack_length: 512", "pack_length: null")
+
+
+def test_new_lr_reruns_later_stages_and_the_old_one_comes_from_the_cache(workspace):
+    scores = workspace.report("evaluate")
+    workspace.edit("lr: 0.01", "lr: 1e-4")
+    assert workspace.repro() == ["snapshot", "finetune", "export", "evaluate"]
+    assert workspace.report("evaluate") != scores
+    workspace.edit("lr: 1e-4", "lr: 0.01")
+    assert workspace.repro() == ["snapshot"]
+    assert workspace.report("evaluate") == scores
+
+
+def test_edited_answer_prepares_again_but_does_not_pretrain_again(workspace):
+    original = workspace.questions.read_text()
+    workspace.questions.write_text(original.replace('"yes"', '"yes!"'))
+    assert workspace.repro("pretrain") == ["snapshot", "prepare@pretrain"]
+    workspace.questions.write_text(original)
+    assert workspace.repro() == ["snapshot"]
+
+
+def test_image_edited_mid_run_fails_the_stage_and_the_next_run_sees_it(workspace):
+    image = workspace.folder / "data/images/0.png"
+    original = image.read_bytes()
+    tiny.picture(image, seed=99)
+    output = workspace.run("python", "-m", "stages.prepare", "test", fails=True)
+    assert "changed while the pipeline ran" in output
+    assert workspace.repro("prepare@test") == ["snapshot", "prepare@test"]
+    image.write_bytes(original)
+    assert workspace.repro() == ["snapshot"]
+
+
+def test_misspelt_key_stops_the_first_stage(workspace):
+    workspace.edit("max_new_tokens", "max_new_token")
+    output = workspace.run("dvc", "repro", fails=True)
+    workspace.edit("max_new_token", "max_new_tokens")
+    assert "Did you mean evaluate.max_new_tokens?" in output
+    assert re.findall(r"Running stage '(.+)'", output) == ["snapshot"]
+
+
+def test_flow_runs_the_same_graph_with_one_task_for_each_stage(workspace):
+    output = workspace.run("vlgraft", "run", "--set", "evaluate.max_new_tokens=5")
+    workspace.edit("max_new_tokens: 5", "max_new_tokens: 6")
+    assert "Answering" in output
+    assert "Finetune" not in output
+    assert output.count("exact match") == 1
+    with sqlite3.connect(workspace.folder / "prefect/prefect.db") as database:
+        query = "select name, state_type, task_inputs from task_run"
+        tasks = {name: rest for name, *rest in database.execute(query)}
+    assert {name: state for name, (state, _) in tasks.items()} == dict.fromkeys(STAGES, "COMPLETED")
+    assert len(json.loads(tasks["finetune"][1])["wait_for"]) == 3
+    assert workspace.repro() == ["snapshot"]
+
+
+def test_failing_stage_fails_the_flow_with_its_message(workspace):
+    workspace.questions.rename(moved := workspace.questions.with_suffix(".moved"))
+    output = workspace.run("vlgraft", "run", fails=True)
+    moved.rename(workspace.questions)
+    assert "questions.jsonl is not a file" in output
+    assert "The stage snapshot failed" in output
+    assert workspace.repro() == ["snapshot"]

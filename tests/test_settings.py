@@ -1,0 +1,136 @@
+"""`params.yaml`, `--set`, and `vlgraft init`."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from vlgraft.cli import app
+from vlgraft.config.params import (
+    default_params,
+    fields,
+    load_settings,
+    parse_settings,
+    with_overrides,
+)
+from vlgraft.config.schema import Section, Settings
+from vlgraft.errors import UserError
+
+ROOT = Path(__file__).parents[1]
+SOURCE = "data: {finetune: {source: rows.json}}\n"
+
+
+def test_exponent_without_a_point_is_a_number():
+    assert parse_settings(SOURCE + "finetune: {lr: 1e-4}").finetune.lr == 0.0001
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("finetune: {bach_size: 2}", "finetune.bach_size is not a .* mean finetune.batch_size"),
+        ("finetun: {lr: 2}", "finetun is not a setting. Did you mean finetune"),
+        ("finetune: {rank: 2}", "Did you mean finetune.lora.rank"),
+        ("pretrain: {learning_rate: 2}", "Choose from pretrain.lr, "),
+        ("finetune: {lr: fast}", 'finetune.lr cannot be "fast": .*number.* default is 0.0002'),
+        ("finetune: {lr: -1}", "finetune.lr cannot be -1"),
+        ("finetune: {lr: .nan}", "finetune.lr cannot be NaN"),
+        ("finetune: {batch_size: true}", "finetune.batch_size cannot be true"),
+        ("finetune: {budget: 200}", "finetune.budget cannot be 200: .*`200 steps`"),
+        ("finetune: {budget: 2 hours}", "finetune.budget .*`2 epochs`"),
+        ("finetune: {budget: 0 steps}", "above 0"),
+        ("finetune: {budget: 1.5 steps}", "whole number"),
+        ("model: {precision: fp8}", "model.precision .*'bf16'"),
+        ("model: gpt2", "model cannot be .* the keys vision, language"),
+        ("seed: 1\nseed: 2", "line 3 is not valid YAML: found duplicate key"),
+    ],
+)
+def test_bad_setting_is_named_with_a_suggestion(text, message):
+    with pytest.raises(UserError, match=message):
+        parse_settings(SOURCE + text)
+
+
+def test_overrides_keep_comments_and_add_missing_sections():
+    text = with_overrides(f"seed: 1  # lucky\n{SOURCE}", ["seed=2", "finetune.lora.targets=[a, b]"])
+    assert "# lucky" in text
+    assert (parse_settings(text).seed, parse_settings(text).finetune.lora.targets) == (
+        2,
+        ["a", "b"],
+    )
+
+
+def test_new_params_file_spells_out_the_defaults():
+    text = with_overrides(default_params(), ["data.finetune.source=rows.json"])
+    assert parse_settings(text) == parse_settings(SOURCE)
+
+
+def test_every_setting_is_documented():
+    page = (ROOT / "docs/settings.md").read_text()
+    keys = [key for key, field in fields() if not isinstance(field.default, Section)]
+    for stage in ("pretrain.", "finetune."):
+        keys = [key if "lora" in key else key.removeprefix(stage) for key in keys]
+    keys = [key for key in keys if not key.endswith((".source", ".images"))]
+    assert [key for key in keys if f"`{key}`" not in page] == []
+
+
+def vlgraft(*arguments):
+    return CliRunner().invoke(app, list(arguments))
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_init_with_no_data_copies_the_demo(here):
+    assert vlgraft("init", "demo").exit_code == 0
+    assert load_settings(here / "demo/params.yaml") == load_settings(ROOT / "params.yaml")
+    assert (here / "demo/demo/digits.py").exists()
+
+
+def test_init_with_data_has_none_of_the_shortcuts_of_the_demo(here):
+    (here / "my #1: rows.json").touch()
+    result = vlgraft(
+        "init", "work", "--data", "my #1: rows.json", "--language", "a/b", "--set", "seed=3"
+    )
+    assert result.exit_code == 0
+    source = {"finetune": {"source": str(here / "my #1: rows.json")}}
+    expected = Settings(seed=3, model={"language": "a/b"}, data=source)
+    assert load_settings(here / "work/params.yaml") == expected
+    assert not (here / "work/demo").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--set", "finetune.lrr=1"], "Did you mean finetune.lr?"),
+        (["--set", "finetune.lr"], "has no value"),
+        (["--data", "missing.json"], "missing.json is not a file"),
+        (["--captions", "missing.json"], "need --data"),
+    ],
+)
+def test_init_with_bad_arguments_writes_nothing(here, arguments, message):
+    result = vlgraft("init", "work", *arguments)
+    assert result.exit_code == 1
+    assert message in result.output
+    assert not list(here.iterdir())
+
+
+def test_init_overwrites_nothing(here):
+    (here / "params.yaml").write_text("mine")
+    assert "would be lost" in vlgraft("init", ".").output
+    assert [path.read_text() for path in here.iterdir()] == ["mine"]
+
+
+def test_init_inside_a_repository_uses_it_unless_it_is_ignored(here):
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    (here / ".gitignore").write_text("/ignored\n/notes.txt")
+    assert vlgraft("init", "tracked").exit_code == vlgraft("init", "ignored").exit_code == 0
+    assert [path.parent.name for path in here.glob("*/.git")] == ["ignored"]
+
+
+def test_run_with_a_bad_override_leaves_the_settings_alone(here):
+    (here / "params.yaml").write_text(SOURCE)
+    assert "finetune.lr cannot be" in vlgraft("run", "--set", "finetune.lr=fast").output
+    assert (here / "params.yaml").read_text() == SOURCE

@@ -1,0 +1,151 @@
+"""The loop, on the real DeepSpeed engine."""
+
+import math
+
+import pytest
+import torch
+
+import tiny
+from helpers import MIXED_ROWS, base_models, new_graft, prepared, trainable, trained
+from reference import RowByRow
+from vlgraft.config.schema import Hardware, Lora, TrainSettings
+from vlgraft.data.packs import PackShape
+from vlgraft.data.rows import read_rows
+from vlgraft.data.steps import plan_steps
+from vlgraft.errors import UserError
+from vlgraft.model.batches import load_batches
+from vlgraft.model.bundle import load_bundle, save_bundle
+from vlgraft.model.device import local_device
+from vlgraft.model.features import FeatureStore
+from vlgraft.model.lora import add_adapter
+from vlgraft.model.vision import Encoder
+from vlgraft.train.engine import start_engine
+from vlgraft.train.loop import train
+from vlgraft.train.schedule import learning_rates
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return base_models(tmp_path_factory.mktemp("models"), spare_tokens=1)
+
+
+def snapshot(weights):
+    return {name: weight.detach().clone() for name, weight in weights.items()}
+
+
+@pytest.mark.parametrize("num_packs", [1, 2])
+def test_short_and_long_answer_give_plain_sgd_update_in_any_packing(tmp_path, models, num_packs):
+    graft = new_graft(models)
+    rows = [tiny.row("Is it red?", "no", image="a.png"), tiny.row("What?", " ".join(["red"] * 40))]
+    dataset, reference, model = prepared(tmp_path, graft, rows), RowByRow(graft), graft.packed(256)
+    store = FeatureStore(Encoder(graft.tower, graft.image_processor), tmp_path / "features", 0)
+    (batch,) = load_batches(dataset, [[0, 1]], PackShape(1000 if num_packs == 1 else 1), store)
+    assert len(batch.packs) == num_packs
+    engine = start_engine(model, torch.optim.SGD(trainable(graft).values()), max_grad_norm=None)
+    (result,) = train(engine, [batch], [0.5])
+
+    loss = reference.loss(batch.rows)
+    loss.backward()
+    expected = {name: weight - 0.5 * weight.grad for name, weight in reference.trainable.items()}
+    norm = torch.nn.utils.get_total_norm([weight.grad for weight in reference.trainable.values()])
+    torch.testing.assert_close(trainable(graft), expected, rtol=0, atol=1e-6)
+    assert (result.loss, result.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
+
+
+@pytest.mark.parametrize("max_grad_norm", [None, 0.05])
+def test_whole_run_matches_plain_pytorch(tmp_path, models, max_grad_norm):
+    graft = new_graft(models)
+    graft.projector.calibrate(torch.randn(50, 32))
+    reference, dataset = RowByRow(graft), prepared(tmp_path, graft)
+    options = {"lr": 0.01, "batch_size": 4, "budget": "6 steps", "max_grad_norm": max_grad_norm}
+    results = trained(tmp_path, graft, **options)
+
+    weights = list(reference.trainable.values())
+    optimizer, losses = torch.optim.AdamW(weights, betas=(0.9, 0.95), weight_decay=0), []
+    columns = (dataset.data[name].to_numpy() for name in ("image_group", "num_tokens"))
+    for step, result in zip(
+        plan_steps(*columns, TrainSettings(**options), 0), results, strict=True
+    ):
+        optimizer.param_groups[0]["lr"] = result.lr
+        loss = reference.loss(read_rows(dataset, step))
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(weights, max_grad_norm or math.inf)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert [result.loss for result in results] == pytest.approx(losses, abs=1e-4)
+
+
+def test_schedule_warms_up_then_follows_a_cosine():
+    rates = learning_rates(TrainSettings(lr=2, warmup=0.4), 7)
+    assert rates == pytest.approx([0.5, 1, 1.5, 2, 1.7071, 1, 0.2929], abs=1e-4)
+    assert learning_rates(TrainSettings(lr=2, warmup=0), 2) == pytest.approx([2, 1])
+
+
+@pytest.mark.parametrize(
+    ("hardware", "calls_per_step"),
+    [(Hardware(pack_length=1), range(3, 5)), (Hardware(gradient_checkpointing=True), [2])],
+)
+@pytest.mark.skipif(torch.cuda.is_available(), reason="counts the calls of uncompiled layers")
+def test_hardware_changes_the_work_and_not_the_result(tmp_path, models, hardware, calls_per_step):
+    plain = trained(tmp_path, new_graft(models))
+    graft, calls = new_graft(models), []
+    graft.language.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    results = trained(tmp_path, graft, hardware=hardware)
+    assert [each.loss for each in results] == pytest.approx([each.loss for each in plain], abs=1e-4)
+    assert (len(calls) - 2) // len(results) in calls_per_step  # The packing check makes two.
+
+
+def test_step_with_only_text_trains_the_projector_stage_without_harm(tmp_path, models):
+    results = trained(tmp_path, new_graft(models, lora=False), batch_size=1, budget="1 epoch")
+    assert [result.grad_norm == 0 for result in results].count(True) == 1
+    assert sum(result.rows for result in results) == len(MIXED_ROWS)
+
+
+def test_lora_settings_shape_the_adapter_and_leave_the_tower_alone(models):
+    graft = new_graft(models, lora=False)
+    add_adapter(graft.language, Lora(rank=3, alpha=12, targets=["q_proj"]), seed=0)
+    assert any("q_proj" in name for name, _ in graft.tower.named_modules())
+    assert not any(weight.requires_grad for weight in graft.tower.parameters())
+    adapted = [name for name in trainable(graft) if "lora_A" in name]
+    assert [name.split(".")[-4] for name in adapted] == ["q_proj", "q_proj"]
+    layer = graft.language.model.layers[0].self_attn.q_proj
+    assert (layer.lora_A["default"].out_features, layer.scaling["default"]) == (3, 4)
+
+
+@pytest.mark.parametrize("target", ["q_prj", "lm_head", "embed_tokens"])
+def test_lora_target_outside_the_layers_is_refused(models, target):
+    with pytest.raises(UserError, match=f"no {target}. Choose from .*q_proj"):
+        add_adapter(new_graft(models, lora=False).language, Lora(targets=["v_proj", target]), 0)
+
+
+def test_second_stage_starts_from_the_projector_of_the_first(tmp_path, models):
+    first = new_graft(models, lora=False)
+    untrained = snapshot(trainable(first))
+    trained(tmp_path, first)
+    assert not any(torch.equal(untrained[name], each) for name, each in trainable(first).items())
+    save_bundle(first, tmp_path / "bundle")
+
+    second = load_bundle(tmp_path / "bundle", local_device())
+    second.adapter = add_adapter(second.language, Lora(), seed=0)
+    expected = first.projector.state_dict()
+    torch.testing.assert_close(second.projector.state_dict(), expected, rtol=0, atol=0)
+    trained(tmp_path, second, rows=[tiny.row("Q", "A", image="c.png")], lr=0)
+    torch.testing.assert_close(second.projector.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_bf16_keeps_small_updates_and_rotary_frequencies(tmp_path, models):
+    graft = new_graft(models, "bf16")
+    before = snapshot(trainable(graft))
+    trained(tmp_path, graft, lr=1e-5)
+    assert graft.language.dtype == graft.tower.dtype == torch.bfloat16
+    assert graft.language.model.rotary_emb.inv_freq.dtype == torch.float32
+    for name, weight in trainable(graft).items():
+        assert (weight != before[name]).float().mean() > 0.9, name
+
+
+def test_overflow_fails_the_stage_and_says_so(tmp_path, models):
+    graft = new_graft(models)
+    graft.language.model.norm.weight.data.fill_(3e38)
+    with pytest.raises(UserError, match="overflowed at step 1"):
+        trained(tmp_path, graft)

@@ -1,0 +1,65 @@
+"""Real workspaces on tiny models, driven through the commands that users type."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import tiny
+
+SETTINGS = {
+    "model.image_size": 16,
+    "data.holdout.fraction": 0.2,
+    "pretrain.batch_size": 8,
+    "pretrain.budget": "2 epochs",
+    "finetune.lr": 0.01,
+    "finetune.batch_size": 16,
+    "finetune.budget": "80 steps",
+    "evaluate.max_new_tokens": 6,
+}
+
+
+class Workspace:
+    def __init__(self, folder, scripts=Path(sys.executable).parent, **environment):
+        self.folder, self.root = folder, folder / "work space"
+        self.environment = os.environ | environment
+        self.environment["PATH"] = f"{scripts}{os.pathsep}{os.environ['PATH']}"
+        self.environment["DVC_SITE_CACHE_DIR"] = str(folder / "dvc-site")
+        self.captions, self.questions = tiny.colour_data(folder / "data")
+        tiny.language_model(folder / "language")
+        tiny.vision_model(folder / "vision")
+
+    def init(self, *arguments, **settings):
+        pairs = [f"--set={key}={value}" for key, value in (SETTINGS | settings).items()]
+        models = ["--vision", "vision", "--language", "language"]
+        self.run("vlgraft", "init", self.root, *models, *pairs, *arguments, cwd=self.folder)
+        return self
+
+    def run(self, *command, cwd=None, fails=False):
+        result = subprocess.run(
+            command,
+            cwd=cwd or self.root,
+            env=self.environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=900,
+        )
+        assert bool(result.returncode) == fails, result.stdout
+        assert "Traceback" not in result.stdout
+        return result.stdout
+
+    def repro(self, *arguments):
+        """The stages that ran."""
+        self.output = self.run("python", "-m", "dvc", "repro", *arguments)
+        return re.findall(r"Running stage '(.+)'", self.output)
+
+    def edit(self, old, new, name="params.yaml"):
+        text = (self.root / name).read_text()
+        assert text.count(old) == 1
+        (self.root / name).write_text(text.replace(old, new))
+
+    def report(self, name):
+        return json.loads((self.root / f"reports/{name}.json").read_text())
