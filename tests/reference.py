@@ -21,7 +21,9 @@ class RowByRow:
         ).requires_grad_(False)
         self.language.config.final_logit_softcapping = None  # As stock Llava runs Gemma 2.
         if graft.adapter is not None:
-            config = peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear")
+            config = peft.LoraConfig(
+                r=4, lora_alpha=8, target_modules="all-linear", exclude_modules=["router"]
+            )
             peft.get_peft_model(self.language, config)
             adapters = {k: v for k, v in graft.language.state_dict().items() if "lora_" in k}
             assert not self.language.load_state_dict(adapters, strict=False).unexpected_keys

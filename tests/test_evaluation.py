@@ -32,9 +32,9 @@ def stock_answer(model, processor, turns, images):
     return processor.decode(output, skip_special_tokens=True).strip()
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "lfm2", "mamba", "bloom"])
 def test_loss_and_batched_answers_equal_those_of_single_rows(tmp_path, family):
-    graft = new_graft(base_models(tmp_path, family, spare_tokens=1))
+    graft = new_graft(base_models(tmp_path, family, spare_tokens=4), lora=family != "mamba")
     dataset, (scores, predictions) = evaluated(tmp_path, graft, MIXED_ROWS, max_new_tokens=5)
     expected = RowByRow(graft).loss(read_rows(dataset, range(len(dataset))))
     assert scores["loss"] == pytest.approx(expected.item(), abs=1e-4)

@@ -1,5 +1,6 @@
 """Bundles, and the stock model that is made from one."""
 
+import itertools
 import json
 
 import numpy as np
@@ -42,14 +43,14 @@ def prompt(processor, question, image):
     )
 
 
-FAMILIES = [family for family in tiny.LANGUAGE_MODELS if family not in ("mamba", "bloom")]
+FAMILIES = [family for family in tiny.LANGUAGE_MODELS if family not in ("mamba", "rwkv", "bloom")]
 
 
 @pytest.mark.parametrize(
-    ("language", "vision"), list(zip(FAMILIES, list(tiny.VISION_MODELS) * 3, strict=True))
+    ("language", "vision"), list(zip(FAMILIES, itertools.cycle(tiny.VISION_MODELS)))
 )
 def test_export_has_the_loss_of_the_base_models_with_the_trained_parts(tmp_path, language, vision):
-    graft = new_graft(base_models(tmp_path, language, vision, spare_tokens=1))
+    graft = new_graft(base_models(tmp_path, language, vision, spare_tokens=4))
     graft.projector.calibrate(torch.randn(50, 32) * 2 + 1)
     check_exportable(graft)
     (row,) = read_rows(prepared(tmp_path, graft, [tiny.row("What?", "A red", image="a.png")]), [0])
@@ -90,9 +91,9 @@ def test_export_that_computes_something_else_fails(tmp_path, monkeypatch):
         exported(tmp_path, new_graft(base_models(tmp_path)))
 
 
-def test_state_space_model_is_refused_before_training(tmp_path):
+def test_model_that_stock_llava_cannot_run_is_refused_before_training(tmp_path):
     with pytest.raises(UserError, match="could not be exported"):
-        check_exportable(new_graft(base_models(tmp_path, "mamba"), lora=False))
+        check_exportable(new_graft(base_models(tmp_path, "rwkv"), lora=False))
 
 
 @pytest.mark.parametrize("vision", ["siglip", "clip"])
@@ -127,7 +128,7 @@ def test_generation_stops_by_itself_after_overfitting_one_pair(tmp_path, end_tok
 
 
 def test_bundle_holds_only_trained_parts_and_a_standard_adapter(tmp_path):
-    graft = new_graft(base_models(tmp_path, spare_tokens=1))
+    graft = new_graft(base_models(tmp_path, spare_tokens=4))
     save_bundle(graft, tmp_path / "bundle")
     names = [name for path in tmp_path.glob("bundle/**/*.safetensors") for name in load_file(path)]
     assert {name for name in names if ".lora_" not in name} == set(graft.projector.state_dict())

@@ -33,7 +33,7 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
     assert not marker.exists()
     assert local(folder, trust_remote_code=True).config().model_type == "own"
     assert marker.exists()
-    with pytest.raises(UserError, match="stock Llava cannot hold"):
+    with pytest.raises(UserError, match="not part of transformers"):
         load_language_model(local(folder, True), None, torch.float32, torch.device("cpu"))
 
 

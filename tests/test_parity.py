@@ -1,5 +1,7 @@
 """A packed, prefix-shared step against stock transformers run row by row."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,7 +16,7 @@ from vlgraft.model.compare import relative_error
 from vlgraft.model.features import FeatureStore
 from vlgraft.model.vision import Encoder
 
-PACKABLE = "llama qwen2 qwen3 mistral gemma gemma2 gemma3 phi phi3 gpt2 granite".split()  # noqa: SIM905
+PACKABLE = "llama qwen2 qwen3 mistral gemma gemma2 gemma3 phi phi3 phimoe gpt2 granite".split()  # noqa: SIM905
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -49,7 +51,7 @@ def assert_matches_reference(graft, model, batch):
 
 @pytest.mark.parametrize("family", PACKABLE)
 def test_language_family(tmp_path, family):
-    graft = new_graft(base_models(tmp_path, family, spare_tokens=1))
+    graft = new_graft(base_models(tmp_path, family, spare_tokens=4))
     model = graft.packed(256)
     batch = one_batch(tmp_path, graft, model.dense_shape())
     ((pack, _),) = batch.packs
@@ -59,7 +61,7 @@ def test_language_family(tmp_path, family):
 
 @pytest.mark.parametrize("family", ["siglip", "clip", "dinov2", "vit"])
 def test_vision_family_on_short_padded_packs(tmp_path, family):
-    graft = new_graft(base_models(tmp_path, vision=family, spare_tokens=1))
+    graft = new_graft(base_models(tmp_path, vision=family, spare_tokens=4))
     batch = one_batch(tmp_path, graft, PackShape(64, padded=True))
     assert len(batch.packs) > 1
     assert_matches_reference(graft, graft.packed(256), batch)
@@ -83,7 +85,7 @@ LONG_ROPE = {
     ],
 )
 def test_model_that_cannot_be_packed_runs_one_row_at_a_time(tmp_path, family, options):
-    graft = new_graft(base_models(tmp_path, family, spare_tokens=1, **options), lora=False)
+    graft = new_graft(base_models(tmp_path, family, spare_tokens=4, **options), lora=False)
     model = graft.packed(256)
     batch = one_batch(tmp_path, graft, model.dense_shape())
     assert len(batch.packs) == len(batch.rows)
@@ -103,9 +105,9 @@ def test_changing_one_row_does_not_move_another(tmp_path):
 
 
 def test_gradient_checkpointing_recomputes_and_gives_the_same_gradients(tmp_path):
-    graft = new_graft(base_models(tmp_path, "gemma2", spare_tokens=1))
+    graft = new_graft(base_models(tmp_path, "gemma2", spare_tokens=4))
     model = graft.packed(256)
-    model.checkpoint_layers()
+    model.wrap_layers(checkpointed=True)
     batch, calls = one_batch(tmp_path, graft, model.dense_shape()), []
     model.decoder.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     assert_matches_reference(graft, model, batch)
@@ -132,27 +134,39 @@ def test_loss_in_chunks_equals_cross_entropy(monkeypatch):
 
 def test_compiled_block_sparse_losses_equal_the_reference(tmp_path):
     """The path of CUDA, as far as a CPU can run it: FlexAttention has no backward pass there."""
-    graft = new_graft(base_models(tmp_path, "gemma2", spare_tokens=1))
-    model, reference = graft.packed(256), RowByRow(graft)
+    graft = new_graft(base_models(tmp_path, "gemma2", spare_tokens=4))
+    model = graft.packed(256)
     batch = one_batch(tmp_path, graft, PackShape(128, padded=True))
     assert len(batch.packs) > 1
-    model.compile_layers()
+    model.wrap_layers(compiled=True)
     with torch.no_grad():
         losses = sum(model(pack, features) for pack, features in batch.packs)
-        expected = torch.stack([reference.summed_loss(row) for row in batch.rows])
+        expected = torch.stack([RowByRow(graft).summed_loss(row) for row in batch.rows])
     torch.testing.assert_close(losses, expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_traced_block_sparse_gradients_equal_the_reference(tmp_path, monkeypatch, checkpointed):
+    """The graphs that CUDA would compile, backward included, run without generating kernels."""
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    torch.compiler.reset()
+    graft = new_graft(base_models(tmp_path, "gemma2", spare_tokens=4))
+    model = graft.packed(256)
+    model.wrap_layers(compiled=True, checkpointed=checkpointed)
+    assert_matches_reference(graft, model, one_batch(tmp_path, graft, PackShape(128, padded=True)))
 
 
 @needs_gpu
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi", "gpt2"])
 def test_compiled_bf16_step_is_as_close_to_fp32_as_stock_bf16(tmp_path, family):
     torch.compiler.reset()
-    graft = new_graft(base_models(tmp_path, family, spare_tokens=1), "bf16")
+    graft = new_graft(base_models(tmp_path, family, spare_tokens=4), "bf16")
     model = graft.packed(256)
     assert model.shares_packs
     batch = one_batch(tmp_path, graft, PackShape(128, padded=True))
     exact, stock = RowByRow(graft), RowByRow(graft, torch.bfloat16)
-    model.compile_layers()
+    model.wrap_layers(compiled=True)
 
     def flat(loss, weights):
         return torch.cat([each.flatten() for _, each in sorted(gradients(loss, weights).items())])

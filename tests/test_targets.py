@@ -24,7 +24,8 @@ VICUNA = (
     "{% if add_generation_prompt %}ASSISTANT:{% endif %}"
 )
 DROPS_THINKING = tiny.CHATML.replace(
-    "m['content']", "(m.content if loop.last else m.content.split('</think>')[-1])"
+    "m['content']",
+    "(m.content if loop.last or m.role == 'user' else m.content.split('</think>')[-1])",
 )
 TEMPLATES = {
     "chatml": tiny.CHATML,

@@ -26,7 +26,7 @@ from vlgraft.train.schedule import learning_rates
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    return base_models(tmp_path_factory.mktemp("models"), spare_tokens=1)
+    return base_models(tmp_path_factory.mktemp("models"), spare_tokens=4)
 
 
 def snapshot(weights):

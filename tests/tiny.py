@@ -38,10 +38,12 @@ LANGUAGE_MODELS = {
     "gemma3": (hf.Gemma3TextConfig, DECODER | ALTERNATING),
     "phi": (hf.PhiConfig, SIZES | {"num_hidden_layers": 2, "qk_layernorm": True}),
     "phi3": (hf.Phi3Config, SIZES | {"num_hidden_layers": 2, "sliding_window": 6}),
+    "phimoe": (hf.PhimoeConfig, DECODER | {"num_local_experts": 4}),
     "gpt2": (hf.GPT2Config, {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 256}),
     "granite": (hf.GraniteConfig, DECODER | {"logits_scaling": 4.0, "tie_word_embeddings": True}),
     "lfm2": (hf.Lfm2Config, DECODER | {"layer_types": ["conv", "full_attention"]}),
     "mamba": (hf.MambaConfig, {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
+    "rwkv": (hf.RwkvConfig, {"hidden_size": 32, "num_hidden_layers": 2}),
     "bloom": (hf.BloomConfig, {"hidden_size": 32, "n_layer": 2, "n_head": 2}),
 }
 TEXT_HALF = SIZES | {"num_hidden_layers": 1, "vocab_size": 8, "bos_token_id": 0, "eos_token_id": 1}

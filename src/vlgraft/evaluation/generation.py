@@ -28,6 +28,7 @@ def generate_answers(
     store: FeatureStore,
     prompts: Sequence[Prompt],
     max_new_tokens: int,
+    may_pad: bool,
     label: str,
 ) -> list[str]:
     extra = store.encoder.num_tokens - 1
@@ -37,7 +38,7 @@ def generate_answers(
     stops = set(model.generation_config.eos_token_id)
     answers = [""] * len(prompts)
     with progress(None, label, "answers", len(prompts)) as bar:
-        for batch in _batches(lengths, limits):
+        for batch in _batches(lengths, limits, may_pad):
             outputs = _generate(model, store, [prompts[i] for i in batch], limits[batch[0]])
             for index, output in zip(batch, outputs, strict=True):
                 answer = list(itertools.takewhile(lambda token: token not in stops, output))
@@ -46,12 +47,13 @@ def generate_answers(
     return answers
 
 
-def _batches(lengths: list[int], limits: list[int]) -> Iterator[list[int]]:
+def _batches(lengths: list[int], limits: list[int], may_pad: bool) -> Iterator[list[int]]:
     """Prompts of like length, and with the same room for an answer."""
+    kinds = limits if may_pad else lengths
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
         size = (len(batch) + 1) * (lengths[index] + limits[index])
-        if batch and (size > TOKENS_PER_BATCH or limits[index] != limits[batch[0]]):
+        if batch and (size > TOKENS_PER_BATCH or kinds[index] != kinds[batch[0]]):
             yield batch
             batch = []
         batch.append(index)

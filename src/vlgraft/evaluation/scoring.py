@@ -36,6 +36,12 @@ def evaluate_export(
     model, processor = load_export(folder, local_device(), settings.model.trust_remote_code)
     encoder = Encoder(model.model.vision_tower, processor.image_processor)
     store = FeatureStore(encoder, feature_cache, settings.hardware.feature_cache_gb)
+    decoder, attention = model.model.language_model, model.config.text_config._attn_implementation
+    projector = model.model.multi_modal_projector
+    packed = PackedModel(projector, decoder, model.lm_head, longest_sequence(dataset))
+    loss = _held_out_loss(packed, dataset, store, settings.hardware.pack_length)
+    decoder.set_attn_implementation(attention)
+
     rows = read_rows(dataset, range(len(dataset)))
     turns = [(row, answer) for row in rows for answer in row.answers]
     references = [answer.reference for _, answer in turns]
@@ -49,7 +55,9 @@ def evaluate_export(
         say(f"{num_long} references exceed evaluate.max_new_tokens ({limit}) and cannot match.")
 
     def ask(questions: Sequence[Prompt], label: str) -> list[str]:
-        return generate_answers(model, processor.tokenizer, store, questions, limit, label)
+        # What leaks between the rows of a pack may leak from padding too.
+        may_pad, tokenizer = packed.shares_packs, processor.tokenizer
+        return generate_answers(model, tokenizer, store, questions, limit, may_pad, label)
 
     answers = ask(prompts, "Answering")
     shuffled: Sequence[str | None] = [None] * len(turns)
@@ -60,7 +68,7 @@ def evaluate_export(
         shuffled_score = exact_match(wrong_image_answers, references)
 
     scores = {
-        "loss": _held_out_loss(model, dataset, store, settings.hardware.pack_length),
+        "loss": loss,
         "exact_match": exact_match(answers, references),
         "exact_match_shuffled_images": shuffled_score,
         "questions": len(turns),
@@ -91,11 +99,9 @@ def swapped_images(rows: Sequence[Row], seed: int) -> dict[str, ImageFile]:
 
 @torch.no_grad()
 def _held_out_loss(
-    llava: Any, dataset: Dataset, store: FeatureStore, pack_length: int | None
+    model: PackedModel, dataset: Dataset, store: FeatureStore, pack_length: int | None
 ) -> float:
-    """The mean over all targets. This leaves the model on tree attention, so it runs last."""
-    parts = llava.model.multi_modal_projector, llava.model.language_model, llava.lm_head
-    model = PackedModel(*parts, longest_sequence(dataset))
+    """The mean over all targets."""
     order = np.argsort(dataset.data["image_group"].to_numpy(), kind="stable")
     steps = np.split(order, range(ROWS_PER_STEP, len(order), ROWS_PER_STEP))
     batches = load_batches(dataset, steps, model.dense_shape(pack_length), store)

@@ -5,6 +5,8 @@ folded into that matrix before training, so the model that trains is the model t
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from vlgraft.config.pretrained import Pretrained
 from vlgraft.console import say
 from vlgraft.data.template import end_token_id
-from vlgraft.errors import UserError
+from vlgraft.errors import UserError, first_line
 from vlgraft.model.compare import agree
 from vlgraft.model.weights import load_frozen
 
@@ -25,20 +27,34 @@ def load_language_model(
     pretrained: Pretrained, tokenizer: Any, dtype: torch.dtype, device: torch.device
 ) -> Any:
     config = pretrained.config()
-    if config.model_type not in CONFIG_MAPPING or config.get_text_config() is not config:
-        raise UserError(
-            f"model.language: stock Llava cannot hold {pretrained.source}. Choose a text-only "
-            "model of an architecture that transformers includes."
-        )
+    with refusing_if_llava_cannot_run(pretrained):
+        if config.model_type not in CONFIG_MAPPING:
+            raise ValueError("its architecture is not part of transformers")
+        if config.get_text_config() is not config:
+            raise ValueError("it is not a text-only model")
     if getattr(config, "quantization_config", None):
         raise UserError(f"model.language: {pretrained.source} is quantized. Choose its original.")
     model = load_frozen(pretrained, AutoModelForCausalLM, dtype=dtype)
-    with torch.no_grad():
+    with torch.no_grad(), refusing_if_llava_cannot_run(pretrained):
         _grow_vocabulary(model, len(tokenizer))
         _separate_end_token(model, end_token_id(tokenizer), tokenizer.eos_token_id)
         model.to(device)
         _make_head_bare(model)
     return model.requires_grad_(False)
+
+
+@contextmanager
+def refusing_if_llava_cannot_run(pretrained: Pretrained) -> Iterator[None]:
+    """An architecture that does not fit can fail in any way at all, so every error counts."""
+    try:
+        yield
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise UserError(
+            f"model.language: stock Llava cannot run {pretrained.source}, so it could not be "
+            f"exported. Choose another model. The cause: {first_line(error)}"
+        ) from None
 
 
 def _grow_vocabulary(model: Any, num_tokens: int) -> None:
@@ -88,7 +104,7 @@ def _make_head_bare(model: Any) -> None:
     if abs(scale - 1) > 1e-3:
         head.weight = nn.Parameter(head.weight * scale)
     if not agree(head_logits(), expected, model.dtype):
-        raise UserError("model.language: stock Llava cannot compute this model's logits.")
+        raise ValueError("its head is more than one matrix")
 
 
 def _fold_bias(model: Any, head: nn.Linear) -> None:

@@ -13,8 +13,9 @@ from transformers import (
 
 from vlgraft.data.records import IMAGE_PLACEHOLDER
 from vlgraft.data.template import end_token_id
-from vlgraft.errors import UserError, first_line
+from vlgraft.model.compare import agree
 from vlgraft.model.graft import Graft
+from vlgraft.model.language import refusing_if_llava_cannot_run
 from vlgraft.model.vision import FEATURE_LAYER, num_class_tokens, num_patches
 
 DEFAULT_MAX_NEW_TOKENS = 256  # transformers would stop after 20.
@@ -58,16 +59,25 @@ def llava_processor(graft: Graft) -> Any:
     )
 
 
+@torch.no_grad()
 def check_exportable(graft: Graft) -> None:
-    """Fails before training if stock Llava could not generate with this language model."""
-    token_ids = torch.arange(1, 4, device=graft.language.device)[None]
-    try:
-        as_llava(graft).generate(input_ids=token_ids, min_new_tokens=2, max_new_tokens=2)
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-        raise UserError(
-            f"model.language: stock Llava cannot run {graft.base_models.language.source} "
-            f"({first_line(error)}), so it could not be exported. Choose another model."
-        ) from None
+    """Fails before training unless stock Llava generates as the language model itself would."""
+    language = graft.language
+    with refusing_if_llava_cannot_run(graft.base_models.language):
+        embed = language.get_input_embeddings()
+        # Like the embeddings of an image, these belong to no token.
+        prompt = embed(torch.arange(8, device=language.device)[None]).roll(1, dims=-1)
+        output = as_llava(graft).generate(
+            inputs_embeds=prompt,
+            max_new_tokens=2,
+            eos_token_id=[],
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        whole = torch.cat([prompt, embed(output.sequences[:, :1])], dim=1)
+        states = language.base_model(inputs_embeds=whole, use_cache=False)[0][:, -1]
+        if not agree(output.logits[-1], language.get_output_embeddings()(states), language.dtype):
+            raise ValueError("its state is lost between tokens")
 
 
 def _select_strategy(graft: Graft) -> str:

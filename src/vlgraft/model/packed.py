@@ -27,15 +27,15 @@ class PackedModel(nn.Module):
         self.compiled = False
         self.eval()  # Dropout in a shared prefix would tie rows together, so there is none.
 
-    def checkpoint_layers(self) -> None:
+    def wrap_layers(self, compiled: bool = False, checkpointed: bool = False) -> None:
+        """Compiling also makes attention block-sparse, and wants packs of one length."""
+        self.compiled = compiled
         for layer in layer_stack(self.decoder):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-
-    def compile_layers(self) -> None:
-        """Also makes attention block-sparse. Packs must have one length from here on."""
-        for layer in layer_stack(self.decoder):
-            layer.compile(dynamic=False)  # The layers share their code, so it compiles once.
-        self.compiled = True
+            if compiled:  # The layers share their code, so it compiles once.
+                layer.forward = torch.compile(layer.forward, dynamic=False)
+            # Outside the compiled code: inside it, soft-capped attention gets wrong gradients.
+            if checkpointed:
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def dense_shape(self, length: int | None = None) -> PackShape:
         """The packs that this model takes while it is not compiled."""

@@ -66,15 +66,13 @@ class Training:
         hardware = self._hardware
         model = self._graft.packed(longest_sequence(self._dataset))
         shape = model.dense_shape(hardware.pack_length)
-        if hardware.gradient_checkpointing:
-            model.checkpoint_layers()
         if not model.shares_packs:
             say("This language model cannot be packed exactly, so rows run one at a time.")
         elif torch.cuda.is_available():
             limit = hardware.pack_length or tokens_that_fit(model, hardware.gradient_checkpointing)
             shape = self._compiled_shape(limit)
-            model.compile_layers()
             say(f"Compiling for packs of {shape.length} tokens. The first step will be slow.")
+        model.wrap_layers(compiled=shape.padded, checkpointed=hardware.gradient_checkpointing)
 
         engine = start_engine(model, adamw(model), self._settings.max_grad_norm)
         batches = load_batches(
