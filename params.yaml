@@ -4,7 +4,9 @@ seed: 0
 model:
   vision: google/siglip-base-patch16-224
   language: HuggingFaceTB/SmolLM2-135M-Instruct
-  image_size: 32
+  # Two shortcuts that suit tiny, simple images. Photos need null and -2.
+  image_size: 32  # 4 tokens for an image instead of 196
+  vision_layer: 4  # Of 12. Early layers see strokes and colours, and late ones see objects.
 
 data:
   generator: demo/digits.py  # Writes the two files below when they are missing.
@@ -18,17 +20,17 @@ data:
     source: null  # Held out from the fine-tuning data, by image.
     images: null
   holdout:
-    max_rows: 210
+    max_rows: 180
 
 pretrain:
-  lr: 0.01
-  batch_size: 8
-  budget: 10 steps
+  lr: 0.005
+  batch_size: 12
+  budget: 55 steps
 
 finetune:
   lr: 0.001
   batch_size: 24
-  budget: 10 steps
+  budget: 45 steps
   lora:
     rank: 8
     alpha: 16

@@ -16,7 +16,7 @@ NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight",
 
 
 def captions(digit: int) -> dict[str, str]:
-    return {"Describe it.": f"A handwritten {NAMES[digit]}."}
+    return {"Describe it.": f"The digit {NAMES[digit]}."}
 
 
 def questions(digit: int) -> dict[str, str]:

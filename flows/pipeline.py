@@ -11,7 +11,8 @@ from vlgraft.console import say
 
 @task(cache_policy=NO_CACHE)  # DVC knows what is up to date.
 def reproduce(stage: str) -> None:
-    workspace.reproduce(stage)
+    if not workspace.reproduce(stage):
+        say("Up to date.")
 
 
 @flow(name="vlgraft")

@@ -21,6 +21,9 @@ def main(settings: Settings) -> None:
         write_report(f"prepare_{split}", {"rows": 0})
         return
 
+    if not settings.model.trust_remote_code:
+        # Tokenizers and configs work without torch, but spend 3 seconds importing it if they can.
+        sys.modules["torch"] = None  # type: ignore[assignment]
     from vlgraft.data.encode import RowEncoder
     from vlgraft.data.prepare import prepare_split
     from vlgraft.data.template import load_tokenizer

@@ -32,11 +32,14 @@ def local(folder, trust_remote_code=False):
     return Pretrained(str(folder), "local", trust_remote_code)
 
 
-def base_models(folder, language="llama", vision="siglip", image_size=None, **language_options):
+def base_models(
+    folder, language="llama", vision="siglip", image_size=None, layer=-2, **language_options
+):
     return BaseModels(
         local(tiny.vision_model(folder / "vision", vision)),
         local(tiny.language_model(folder / "language", language, **language_options)),
         image_size,
+        layer,
     )
 
 

@@ -14,6 +14,7 @@ class RowByRow:
     def __init__(self, graft, dtype=torch.float32):
         models = graft.base_models
         self.device, self.dtype = graft.language.device, dtype
+        self.layer = models.requested_layer
         tower = AutoModel.from_pretrained(models.vision.source, dtype=dtype)
         self.tower = getattr(tower, "vision_model", tower).to(self.device)
         self.language = AutoModelForCausalLM.from_pretrained(
@@ -57,6 +58,6 @@ class RowByRow:
         with torch.no_grad():
             output = self.tower(pixels[None].to(self.device, self.dtype), output_hidden_states=True)
         weights = self.projector
-        hidden = (output.hidden_states[-2][0, -16:] - weights["mean"]) / weights["std"]
+        hidden = (output.hidden_states[self.layer][0, -16:] - weights["mean"]) / weights["std"]
         hidden = F.gelu(F.linear(hidden, weights["linear_1.weight"], weights["linear_1.bias"]))
         return F.linear(hidden, weights["linear_2.weight"], weights["linear_2.bias"]).to(self.dtype)

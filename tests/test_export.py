@@ -21,7 +21,6 @@ from vlgraft.model import export
 from vlgraft.model.bundle import load_bundle, save_bundle
 from vlgraft.model.device import local_device
 from vlgraft.model.llava import check_exportable
-from vlgraft.model.vision import Encoder
 
 
 def exported(folder, graft):
@@ -47,10 +46,13 @@ FAMILIES = [family for family in tiny.LANGUAGE_MODELS if family not in ("mamba",
 
 
 @pytest.mark.parametrize(
-    ("language", "vision"), list(zip(FAMILIES, itertools.cycle(tiny.VISION_MODELS)))
+    ("language", "vision", "layer"),
+    list(zip(FAMILIES, itertools.cycle(tiny.VISION_MODELS), itertools.cycle([-2, 1, -1]))),
 )
-def test_export_has_the_loss_of_the_base_models_with_the_trained_parts(tmp_path, language, vision):
-    graft = new_graft(base_models(tmp_path, language, vision, spare_tokens=4))
+def test_export_has_the_loss_of_the_base_models_with_the_trained_parts(
+    tmp_path, language, vision, layer
+):
+    graft = new_graft(base_models(tmp_path, language, vision, layer=layer, spare_tokens=4))
     graft.projector.calibrate(torch.randn(50, 32) * 2 + 1)
     check_exportable(graft)
     (row,) = read_rows(prepared(tmp_path, graft, [tiny.row("What?", "A red", image="a.png")]), [0])
@@ -86,9 +88,10 @@ def test_bf16_training_exports_bf16(tmp_path):
 
 
 def test_export_that_computes_something_else_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr("vlgraft.model.llava.FEATURE_LAYER", -1)
+    monkeypatch.setattr("peft.tuners.lora.Linear.merge", lambda *_, **__: None)
     with pytest.raises(UserError, match="logits differ"):
         exported(tmp_path, new_graft(base_models(tmp_path)))
+    assert not (tmp_path / "export").exists()
 
 
 def test_model_that_stock_llava_cannot_run_is_refused_before_training(tmp_path):
@@ -103,7 +106,7 @@ def test_wide_image_has_the_same_pixels_in_training_and_inference(tmp_path, visi
     image.save(tmp_path / "wide.png")
     graft = new_graft(base_models(tmp_path, vision=vision))
     _, processor, _ = exported(tmp_path, graft)
-    encoder = Encoder(graft.tower, graft.image_processor)
+    encoder = graft.encoder()
     pixels = encoder.preprocess(vlgraft.load_image(tmp_path / "wide.png"))
     inputs = prompt(processor, "What?", tmp_path / "wide.png")
     np.testing.assert_array_equal(inputs.pixel_values[0], pixels)

@@ -14,7 +14,9 @@ from vlgraft.model.weights import layer_stack
 
 
 def encoder_of(models):
-    return Encoder(load_tower(models, torch.float32), load_image_processor(models))
+    return Encoder(
+        load_tower(models, torch.float32), load_image_processor(models), models.vision_layer()
+    )
 
 
 def images_encoded_by_a_run(folder, models, **hardware):
@@ -48,24 +50,25 @@ def test_cache_of_another_encoder_gives_way(tmp_path):
     assert not (tmp_path / "features/other").exists()
 
 
-def test_fingerprint_follows_weights_size_and_normalisation(tmp_path):
+def test_fingerprint_follows_weights_size_layer_and_normalisation(tmp_path):
     models = base_models(tmp_path)
     fingerprints = [encoder_of(models).fingerprint()]
     assert encoder_of(base_models(tmp_path / "copy")).fingerprint() == fingerprints[0]
     fingerprints.append(encoder_of(base_models(tmp_path, image_size=16)).fingerprint())
+    fingerprints.append(encoder_of(base_models(tmp_path, layer=1)).fingerprint())
     tower = load_tower(models, torch.float32)
     layer_stack(tower)[0].mlp.fc1.bias[0] += 1
-    fingerprints.append(Encoder(tower, load_image_processor(models)).fingerprint())
+    fingerprints.append(Encoder(tower, load_image_processor(models), 2).fingerprint())
     (tmp_path / "vision/preprocessor_config.json").write_text('{"image_mean": [0, 0, 0]}')
     fingerprints.append(encoder_of(models).fingerprint())
-    assert len(set(fingerprints)) == 4
+    assert len(set(fingerprints)) == 5
 
 
 @pytest.mark.parametrize("family", tiny.VISION_MODELS)
 def test_resized_encoder_skips_its_last_layer_and_matches_stock_interpolation(tmp_path, family):
     models = base_models(tmp_path, vision=family, image_size=48)
     tower = load_tower(models, torch.float32)
-    encoder, pixels = Encoder(tower, load_image_processor(models)), torch.randn(2, 3, 48, 48)
+    encoder, pixels = Encoder(tower, load_image_processor(models), 2), torch.randn(2, 3, 48, 48)
     assert (len(layer_stack(tower)), encoder.num_tokens, models.num_image_tokens()) == (2, 36, 36)
     stock = AutoModel.from_pretrained(models.vision.source)
     stock = getattr(stock, "vision_model", stock)

@@ -1,5 +1,6 @@
 """`vlgraft init` and `dvc repro` from an installed copy, away from the checkout."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -58,7 +59,10 @@ def test_wheel_trains_on_own_data_and_an_edit_to_evaluation_retrains_nothing(tmp
 def test_git_url_runs_the_demo_on_tiny_models(tmp_path, repository):
     workspace, _ = installed(tmp_path, f"git+file://{repository}")
     short = {"pretrain.budget": "2 steps", "finetune.budget": "2 steps", "data.max_length": 32}
-    workspace.init(**short).repro()
+    workspace.init(**{"model.precision": "bf16"} | short).repro()
+    config = json.loads((workspace.root / "artifacts/export/config.json").read_text())
+    assert (config["dtype"], config["vision_feature_layer"]) == ("bfloat16", 1)
+    assert config["image_seq_length"] == 4
     assert workspace.report("prepare_pretrain")["truncated"] > 0
     splits = [workspace.report(f"prepare_{split}")["images"] for split in ("finetune", "test")]
     assert sum(splits) == 1797

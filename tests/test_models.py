@@ -58,6 +58,12 @@ def test_image_size_must_be_whole_patches(tmp_path):
         base_models(tmp_path, image_size=30).num_image_tokens()
 
 
+@pytest.mark.parametrize("layer", [0, 4, -4])
+def test_vision_layer_must_exist(tmp_path, layer):
+    with pytest.raises(UserError, match="has layers 1 to 3"):
+        base_models(tmp_path, layer=layer).vision_layer()
+
+
 def test_default_image_size_is_the_one_that_the_encoder_crops_to(tmp_path):
     models = base_models(tmp_path, vision="dinov2")
     edit_json(tmp_path / "vision/preprocessor_config.json", crop_size={"height": 16, "width": 16})

@@ -14,7 +14,6 @@ from vlgraft.model import loss as chunked
 from vlgraft.model.batches import load_batches
 from vlgraft.model.compare import relative_error
 from vlgraft.model.features import FeatureStore
-from vlgraft.model.vision import Encoder
 
 PACKABLE = "llama qwen2 qwen3 mistral gemma gemma2 gemma3 phi phi3 phimoe gpt2 granite".split()  # noqa: SIM905
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -22,7 +21,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 def one_batch(folder, graft, shape):
     dataset = prepared(folder, graft)
-    store = FeatureStore(Encoder(graft.tower, graft.image_processor), folder / "features", 0)
+    store = FeatureStore(graft.encoder(), folder / "features", 0)
     (batch,) = load_batches(dataset, [range(len(dataset))], shape, store)
     assert batch.rows == read_rows(dataset, range(len(dataset)))
     graft.projector.calibrate(torch.cat([features for _, features in batch.packs]))

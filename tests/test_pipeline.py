@@ -193,5 +193,5 @@ def test_failing_stage_fails_the_flow_with_its_message(workspace):
     output = workspace.run("vlgraft", "run", fails=True)
     moved.rename(workspace.questions)
     assert "questions.jsonl is not a file" in output
-    assert "The stage snapshot failed" in output
+    assert "failed to reproduce 'snapshot'" in output
     assert workspace.repro() == ["snapshot"]

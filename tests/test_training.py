@@ -18,7 +18,6 @@ from vlgraft.model.bundle import load_bundle, save_bundle
 from vlgraft.model.device import local_device
 from vlgraft.model.features import FeatureStore
 from vlgraft.model.lora import add_adapter
-from vlgraft.model.vision import Encoder
 from vlgraft.train.engine import start_engine
 from vlgraft.train.loop import train
 from vlgraft.train.schedule import learning_rates
@@ -38,7 +37,7 @@ def test_short_and_long_answer_give_plain_sgd_update_in_any_packing(tmp_path, mo
     graft = new_graft(models)
     rows = [tiny.row("Is it red?", "no", image="a.png"), tiny.row("What?", " ".join(["red"] * 40))]
     dataset, reference, model = prepared(tmp_path, graft, rows), RowByRow(graft), graft.packed(256)
-    store = FeatureStore(Encoder(graft.tower, graft.image_processor), tmp_path / "features", 0)
+    store = FeatureStore(graft.encoder(), tmp_path / "features", 0)
     (batch,) = load_batches(dataset, [[0, 1]], PackShape(1000 if num_packs == 1 else 1), store)
     assert len(batch.packs) == num_packs
     engine = start_engine(model, torch.optim.SGD(trainable(graft).values()), max_grad_norm=None)

@@ -11,6 +11,7 @@ import tiny
 
 SETTINGS = {
     "model.image_size": 16,
+    "model.vision_layer": 1,
     "data.holdout.fraction": 0.2,
     "pretrain.batch_size": 8,
     "pretrain.budget": "2 epochs",

@@ -1,6 +1,7 @@
 """The `vlgraft` command. Each subcommand imports what it needs, so `--help` answers at once."""
 
 import importlib
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -56,7 +57,7 @@ def init(
 def run(overrides: Overrides = None) -> None:
     """Run this workspace's pipeline as a Prefect flow."""
     from vlgraft.config.params import parse_settings, read_params, with_overrides
-    from vlgraft.reports import show_summary
+    from vlgraft.reports import DEFER_SUMMARY_VARIABLE, show_summary
 
     with user_errors_as_messages():
         params = with_overrides(read_params(paths.PARAMS), overrides or [])
@@ -64,6 +65,7 @@ def run(overrides: Overrides = None) -> None:
         if overrides:
             paths.PARAMS.write_text(params, encoding="utf-8")
             say(f"Wrote {', '.join(overrides)} to {paths.PARAMS}.")
+        os.environ[DEFER_SUMMARY_VARIABLE] = "1"
         sys.path.insert(0, str(Path.cwd()))
         importlib.import_module("flows.pipeline").pipeline()
         show_summary()

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -56,8 +55,6 @@ def mark_skipped(output_folder: Path) -> None:
 
 
 def show_summary() -> None:
-    if os.environ.get(DEFER_SUMMARY_VARIABLE):
-        return
     scores = json.loads(paths.report("evaluate").read_text())
     shuffled = scores["exact_match_shuffled_images"]
     say(

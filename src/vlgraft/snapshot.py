@@ -39,6 +39,7 @@ def pinned_models(settings: Settings) -> BaseModels:
         Pretrained(**pins["vision"], trust_remote_code=trust),
         Pretrained(**pins["language"], trust_remote_code=trust),
         settings.model.image_size,
+        settings.model.vision_layer,
     )
 
 

@@ -1,37 +1,43 @@
 """Asks DVC for the workspace's graph, and has it run one stage."""
 
+import logging
 import os
-import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-import pydot
+from dvc.exceptions import DvcException
+from dvc.repo import Repo
 
 from vlgraft.errors import UserError
-from vlgraft.reports import DEFER_SUMMARY_VARIABLE
-
-DVC = [sys.executable, "-m", "dvc"]
 
 
 def stage_graph() -> dict[str, list[str]]:
     """Each stage with those that it waits for, in an order in which they can run."""
-    result = subprocess.run([*DVC, "dag", "--dot"], capture_output=True, text=True)
-    graphs = None if result.returncode else pydot.graph_from_dot_data(result.stdout)
-    if not graphs:
-        raise UserError(f"DVC cannot read the pipeline. {result.stderr.strip()}")
-    upstream: dict[str, list[str]] = {
-        node.get_name().strip('"'): [] for node in graphs[0].get_nodes()
-    }
-    for edge in graphs[0].get_edges():
-        upstream[str(edge.get_destination()).strip('"')].append(str(edge.get_source()).strip('"'))
+    with _dvc() as repo:
+        graph = repo.index.graph
+        upstream = {stage.addressing: [each.addressing for each in graph[stage]] for stage in graph}
     return {stage: upstream[stage] for stage in TopologicalSorter(upstream).static_order()}
 
 
-def reproduce(stage: str) -> None:
-    """Runs the stage unless DVC finds it up to date or in its cache."""
+def reproduce(stage: str) -> bool:
+    """Runs the stage or restores it from the cache. False if it was up to date."""
     # `dvc.yaml` says `python`, which must mean this one even if its environment is not activated.
-    search_path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    environment = os.environ | {"PATH": search_path, DEFER_SUMMARY_VARIABLE: "1"}
-    if subprocess.call([*DVC, "repro", "--quiet", "--single-item", stage], env=environment):
-        raise UserError(f"The stage {stage} failed.")
+    scripts, search_path = str(Path(sys.executable).parent), os.get_exec_path()
+    if search_path[0] != scripts:
+        os.environ["PATH"] = os.pathsep.join([scripts, *search_path])
+    with _dvc() as repo:
+        return bool(repo.reproduce(stage, single_item=True))
+
+
+@contextmanager
+def _dvc() -> Iterator[Repo]:
+    # DVC's own API, because its command takes over a second to start for each stage.
+    logging.getLogger("dvc").setLevel(logging.WARNING)
+    try:
+        with Repo() as repo:
+            yield repo
+    except DvcException as error:
+        raise UserError(f"{error}: {error.__cause__}" if error.__cause__ else str(error)) from None

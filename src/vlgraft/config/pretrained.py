@@ -40,6 +40,7 @@ class BaseModels:
     vision: Pretrained
     language: Pretrained
     requested_image_size: int | None = None
+    requested_layer: int = -2
 
     def vision_config(self) -> Any:
         """The encoder's config, without the text half that CLIP and SigLIP come with."""
@@ -84,6 +85,16 @@ class BaseModels:
                 f"patches of {config.patch_size} pixels. Try {nearest * config.patch_size}."
             )
         return self.requested_image_size
+
+    def vision_layer(self) -> int:
+        """The layer that gives the features, counted from 1."""
+        layer, num_layers = self.requested_layer, self.vision_config().num_hidden_layers
+        if not 1 <= abs(layer) <= num_layers:
+            raise UserError(
+                f"model.vision_layer cannot be {layer}: the encoder has layers 1 to {num_layers}. "
+                "Try -2, the last but one."
+            )
+        return layer if layer > 0 else num_layers + 1 + layer
 
     def num_image_tokens(self) -> int:
         return (self.image_size() // self.vision_config().patch_size) ** 2

@@ -66,6 +66,9 @@ class ModelSettings(Section):
     image_size: int | None = Field(
         None, ge=1, le=4096, description="Side of the square image in pixels; null: the encoder's"
     )
+    vision_layer: int = Field(
+        -2, description="The encoder layer that gives the features: 1 is the first, -1 the last"
+    )
     precision: Literal["auto", "bf16", "fp32"] = Field(
         "auto", description="`bf16`, `fp32`, or `auto`: bf16 on a GPU that supports it"
     )
@@ -139,7 +142,7 @@ class Hardware(Section):
         None, ge=1, description="Training processes; null: one for each visible GPU, or one on CPU"
     )
     pack_length: int | None = Field(
-        None, ge=1, description="Most tokens in one forward pass; null: chosen for the device"
+        None, ge=1, description="Most tokens in one pass of training; null: chosen for the device"
     )
     gradient_checkpointing: bool = Field(
         False, description="Recompute activations, for less memory and more time"

@@ -20,7 +20,7 @@ FILES_PER_TRANSACTION = 512
 
 def file_digest(path: str | Path) -> str:
     with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def combined_digest(digests: Iterable[str]) -> str:

@@ -71,7 +71,7 @@ class PrefixTree:
         owners = np.minimum(midpoints * num_ranks // self.num_tokens, num_ranks - 1)
         members: list[list[int]] = []
         size = 0
-        for index in np.flatnonzero(owners == rank):
+        for index in np.flatnonzero(owners == rank).tolist():
             size += self._added[index]
             if not members or not shape.shared or size > shape.length:
                 members.append([])

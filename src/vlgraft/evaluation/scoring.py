@@ -34,12 +34,14 @@ def evaluate_export(
 ) -> Evaluation:
     """Every assistant turn is a question, asked after the true earlier turns."""
     model, processor = load_export(folder, local_device(), settings.model.trust_remote_code)
-    encoder = Encoder(model.model.vision_tower, processor.image_processor)
+    encoder = Encoder(
+        model.model.vision_tower, processor.image_processor, model.config.vision_feature_layer
+    )
     store = FeatureStore(encoder, feature_cache, settings.hardware.feature_cache_gb)
     decoder, attention = model.model.language_model, model.config.text_config._attn_implementation
     projector = model.model.multi_modal_projector
     packed = PackedModel(projector, decoder, model.lm_head, longest_sequence(dataset))
-    loss = _held_out_loss(packed, dataset, store, settings.hardware.pack_length)
+    loss = _held_out_loss(packed, dataset, store)
     decoder.set_attn_implementation(attention)
 
     rows = read_rows(dataset, range(len(dataset)))
@@ -98,13 +100,11 @@ def swapped_images(rows: Sequence[Row], seed: int) -> dict[str, ImageFile]:
 
 
 @torch.no_grad()
-def _held_out_loss(
-    model: PackedModel, dataset: Dataset, store: FeatureStore, pack_length: int | None
-) -> float:
+def _held_out_loss(model: PackedModel, dataset: Dataset, store: FeatureStore) -> float:
     """The mean over all targets."""
     order = np.argsort(dataset.data["image_group"].to_numpy(), kind="stable")
     steps = np.split(order, range(ROWS_PER_STEP, len(order), ROWS_PER_STEP))
-    batches = load_batches(dataset, steps, model.dense_shape(pack_length), store)
+    batches = load_batches(dataset, steps, model.dense_shape(), store)
     total, num_targets = 0.0, 0
     for batch in progress(batches, "Held-out loss", "batches", len(steps)):
         total += sum(model(pack, features).sum().item() for pack, features in batch.packs)

@@ -32,6 +32,7 @@ def save_bundle(graft: Graft, folder: Path) -> None:
         "vision": {"source": models.vision.source, "revision": models.vision.revision},
         "language": {"source": models.language.source, "revision": models.language.revision},
         "image_size": graft.tower.config.image_size,
+        "vision_layer": graft.vision_layer,
         "precision": graft.precision,
         "has_adapter": graft.adapter is not None,
     }
@@ -55,6 +56,7 @@ def load_bundle(
         Pretrained(**manifest["vision"], trust_remote_code=trust_remote_code),
         Pretrained(**manifest["language"], trust_remote_code=trust_remote_code),
         manifest["image_size"],
+        manifest["vision_layer"],
     )
     graft = Graft.from_base_models(models, precision or manifest["precision"], device)
     graft.tokenizer = AutoTokenizer.from_pretrained(

@@ -1,6 +1,7 @@
 """Writes the merged model, and proves that it computes what was trained."""
 
 import gc
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,6 @@ from vlgraft.model.bundle import load_bundle
 from vlgraft.model.compare import agree, relative_error
 from vlgraft.model.graft import Graft
 from vlgraft.model.llava import as_llava, llava_processor
-from vlgraft.model.vision import Encoder
 from vlgraft.model.weights import hide_weight_bars
 
 QUESTION, ANSWER = "What?", "A fractal."
@@ -35,13 +35,17 @@ def export_bundle(
     image = Image.effect_mandelbrot((300, 200), (-2, -1, 1, 1), 50).convert("RGB")
     row, trained = _trained_logits(load_bundle(bundle, device, trust_remote_code), image)
     gc.collect()
-    _save_merged(load_bundle(bundle, device, trust_remote_code), folder)
-    gc.collect()
-    model, processor = load_export(folder, device, trust_remote_code)
-    exported = _stock_logits(model, processor, image, row)
-    error = relative_error(exported, trained)
-    if not agree(exported, trained, model.dtype):
-        raise UserError(f"The export's logits differ from the trained model's by {error:.1%}.")
+    try:
+        _save_merged(load_bundle(bundle, device, trust_remote_code), folder)
+        gc.collect()
+        model, processor = load_export(folder, device, trust_remote_code)
+        exported = _stock_logits(model, processor, image, row)
+        error = relative_error(exported, trained)
+        if not agree(exported, trained, model.dtype):
+            raise UserError(f"The export's logits differ from the trained model's by {error:.1%}.")
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)  # Nobody should ship an unchecked model.
+        raise
     return error
 
 
@@ -62,12 +66,14 @@ def _save_merged(graft: Graft, folder: Path) -> None:
         graft.adapter.merge_and_unload(safe_merge=True)
     as_llava(graft).save_pretrained(folder)
     llava_processor(graft).save_pretrained(folder)
+    for weights in folder.glob("*.safetensors"):  # Written for their owner only, unlike the rest.
+        shutil.copymode(folder / "config.json", weights)
 
 
 @torch.no_grad()
 def _trained_logits(graft: Graft, image: Image.Image) -> tuple[Row, Tensor]:
     """By the path of training: our tokenizing, encoder and packs, and unmerged adapters."""
-    encoder = Encoder(graft.tower, graft.image_processor)
+    encoder = graft.encoder()
     max_length = context_length(graft.language.config, encoder.num_tokens + 1024)
     record = Record(0, (Turn("user", ("", QUESTION)), Turn("assistant", (ANSWER,))))
     row_encoder = RowEncoder(graft.tokenizer, encoder.num_tokens, max_length)

@@ -16,7 +16,7 @@ from vlgraft.data.template import end_token_id
 from vlgraft.model.compare import agree
 from vlgraft.model.graft import Graft
 from vlgraft.model.language import refusing_if_llava_cannot_run
-from vlgraft.model.vision import FEATURE_LAYER, num_class_tokens, num_patches
+from vlgraft.model.vision import num_class_tokens, num_patches
 
 DEFAULT_MAX_NEW_TOKENS = 256  # transformers would stop after 20.
 
@@ -33,7 +33,7 @@ def as_llava(graft: Graft) -> Any:
         text_config=text_config,
         image_token_index=graft.tokenizer.convert_tokens_to_ids(IMAGE_PLACEHOLDER),
         image_seq_length=num_patches(graft.tower),
-        vision_feature_layer=FEATURE_LAYER,
+        vision_feature_layer=graft.vision_layer,
         vision_feature_select_strategy=_select_strategy(graft),
         tie_word_embeddings=is_tied,
         attn_implementation="eager",  # Only for the empty shell. A reload picks its own.

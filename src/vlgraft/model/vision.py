@@ -15,9 +15,6 @@ from vlgraft.config.pretrained import BaseModels
 from vlgraft.errors import UserError
 from vlgraft.model.weights import layer_stack, load_frozen
 
-# As in LLaVA. The last layer serves the encoder's own pooled objective and keeps less detail.
-FEATURE_LAYER = -2
-
 
 def load_tower(models: BaseModels, dtype: torch.dtype) -> Any:
     config = models.vision_config()
@@ -72,15 +69,15 @@ def _with_image_size(tower: Any, size: int) -> Any:
 
 
 class Encoder:
-    """Runs a tower as far as the feature layer. It takes the tower over and deletes the rest."""
+    """Runs a tower as far as `layer`. It takes the tower over and deletes the rest."""
 
-    def __init__(self, tower: Any, image_processor: Any) -> None:
+    def __init__(self, tower: Any, image_processor: Any, layer: int) -> None:
         self.num_tokens = num_patches(tower)
         self.shape = (self.num_tokens, tower.config.hidden_size)
         self.dtype, self.device = tower.dtype, tower.device
         self._tower, self._image_processor = tower, image_processor
         self._layers = layer_stack(tower)
-        del self._layers[FEATURE_LAYER + 1 :]
+        del self._layers[layer:]
 
     def preprocess(self, image: Image.Image) -> np.ndarray:
         """[3, size, size]"""

@@ -16,7 +16,6 @@ from vlgraft.data.steps import plan_steps
 from vlgraft.model.batches import load_batches
 from vlgraft.model.features import FeatureStore
 from vlgraft.model.graft import Graft
-from vlgraft.model.vision import Encoder
 from vlgraft.train.engine import adamw, start_engine
 from vlgraft.train.loop import StepResult, train
 from vlgraft.train.schedule import learning_rates
@@ -42,7 +41,7 @@ class Training:
         self._settings, self._hardware = settings, hardware
         groups, lengths = (dataset.data[name].to_numpy() for name in ("image_group", "num_tokens"))
         self.steps = plan_steps(groups, lengths, settings, seed)
-        encoder = Encoder(graft.tower, graft.image_processor)
+        encoder = graft.encoder()
         self._store = FeatureStore(encoder, feature_cache, hardware.feature_cache_gb)
         self._rank = int(os.environ.get("RANK", "0"))
         self._num_ranks = int(os.environ.get("WORLD_SIZE", "1"))
