@@ -55,6 +55,9 @@ def load_export(
     """The model and its processor, loaded as any user of transformers would."""
     hide_weight_bars()
     model = AutoModelForImageTextToText.from_pretrained(folder).requires_grad_(False)
+    if getattr(model.config.text_config, "attn_logit_softcapping", None):
+        # Some releases of transformers default to SDPA, which drops the cap without a word.
+        model.model.language_model.set_attn_implementation("eager")
     processor = AutoProcessor.from_pretrained(
         folder, trust_remote_code=trust_remote_code, backend="pil"
     )
@@ -81,7 +84,7 @@ def _trained_logits(graft: Graft, image: Image.Image) -> tuple[Row, Tensor]:
     (pack,) = PrefixTree([row], encoder.num_tokens).packs(PackShape(max_length))
     model = graft.packed(row.num_tokens)
     states = model.target_states(pack, encoder.encode([encoder.preprocess(image)])[0])
-    return row, _centred(model.head(states.to(graft.language.dtype)))
+    return row, _logits(states, model.head)
 
 
 @torch.no_grad()
@@ -98,10 +101,11 @@ def _stock_logits(model: Any, processor: Any, image: Image.Image, row: Row) -> T
     token_ids = torch.tensor([prompt.input_ids[0].tolist() + answer_ids[:-1]], device=model.device)
     if token_ids.shape[1] + 1 != row.num_tokens:
         raise UserError("The exported processor tokenizes a prompt differently from training.")
-    logits = model(input_ids=token_ids, pixel_values=prompt.pixel_values).logits
-    return _centred(logits[0, -len(answer_ids) :])
+    states = model.model(input_ids=token_ids, pixel_values=prompt.pixel_values).last_hidden_state
+    return _logits(states[0, -len(answer_ids) :], model.lm_head)
 
 
-def _centred(logits: Tensor) -> Tensor:
-    """An offset common to all logits changes nothing, but would hide errors in the rest."""
-    return (logits.float() - logits.float().mean(-1, keepdim=True)).cpu()
+def _logits(states: Tensor, head: Any) -> Tensor:
+    """In fp32 and centred. GPT-2's lie near -100, which would swamp both bf16 and any error."""
+    logits = states.float() @ head.weight.float().T
+    return (logits - logits.mean(-1, keepdim=True)).cpu()
