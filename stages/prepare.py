@@ -31,6 +31,7 @@ def main(settings: Settings) -> None:
 
     with tracked_run("prepare", settings, name=f"prepare@{split}") as run:
         models = pinned_models(settings)
+        models.vision_layer()  # A bad one should fail here, before any weights load.
         max_length = context_length(models.language.config(), settings.data.max_length)
         encoder = RowEncoder(load_tokenizer(models.language), models.num_image_tokens(), max_length)
         tally = prepare_split(split, settings, pinned_source_reader(settings), encoder, folder)

@@ -11,9 +11,11 @@ from vlgraft.model.bundle import save_bundle
 from vlgraft.model.device import local_device, resolve_precision
 from vlgraft.model.graft import Graft
 from vlgraft.model.llava import check_exportable
+from vlgraft.model.lora import check_targets
 from vlgraft.reports import write_curves, write_report
 from vlgraft.snapshot import pinned_models
 from vlgraft.tracking import tracked_run
+from vlgraft.train.engine import leave_ranks
 from vlgraft.train.session import Training
 from vlgraft.train.statistics import run_metrics, step_metrics
 
@@ -23,7 +25,9 @@ def new_graft(settings: Settings) -> Graft:
     graft = Graft.from_base_models(
         pinned_models(settings), precision, local_device(), settings.seed
     )
+    # Faults that would otherwise surface only after hours of training.
     check_exportable(graft)
+    check_targets(graft.language, settings.finetune.lora)
     return graft
 
 
@@ -39,6 +43,7 @@ def train_and_record(stage: str, graft: Graft, settings: Settings) -> None:
     )
     if not is_first_rank():
         deque(training.run(), maxlen=0)
+        leave_ranks()
         return
 
     with tracked_run(stage, settings) as run:
@@ -50,6 +55,7 @@ def train_and_record(stage: str, graft: Graft, settings: Settings) -> None:
             bar.set_postfix_str(f"loss {result.loss:.3f}", refresh=False)
             results.append(result)
             curves.append({"step": result.step} | metrics)
+        leave_ranks()
         save_bundle(graft, paths.ARTIFACTS / stage)
         write_curves(stage, curves)
         write_report(stage, run_metrics(results))

@@ -87,6 +87,31 @@ def test_bf16_training_exports_bf16(tmp_path):
     assert error < 0.03
 
 
+def test_merging_in_bf16_keeps_updates_smaller_than_its_steps(tmp_path):
+    graft = new_graft(base_models(tmp_path), "bf16")
+    layer = graft.language.model.layers[0].mlp.up_proj
+    layer.lora_B["default"].weight.data /= 100
+    before, update = layer.weight.detach().float().cpu(), layer.get_delta_weight("default").cpu()
+    merged = exported(tmp_path, graft)[0].model.language_model.layers[0].mlp.up_proj.weight
+
+    def share_kept(weight):
+        return ((weight.float() - before) * update).sum() / update.square().sum()
+
+    assert share_kept((before + update).bfloat16()) < 0.7
+    assert 0.85 < share_kept(merged) < 1.15
+
+
+def test_tokenizer_with_an_image_token_of_its_own(tmp_path):
+    models, own = base_models(tmp_path, "gemma3"), {"image_token": "<|im_start|>"}
+    path = tmp_path / "language/tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | own | {"extra_special_tokens": own}))
+    model, processor, _ = exported(tmp_path, new_graft(models))
+    assert (processor.image_token, processor.image_token_id) == (
+        "<image>",
+        model.config.image_token_id,
+    )
+
+
 def test_export_that_computes_something_else_fails(tmp_path, monkeypatch):
     monkeypatch.setattr("peft.tuners.lora.Linear.merge", lambda *_, **__: None)
     with pytest.raises(UserError, match="logits differ"):

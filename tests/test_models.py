@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import Dinov2WithRegistersConfig
 
 import tiny
 from helpers import base_models, local, new_graft
@@ -51,6 +52,13 @@ def test_models_in_each_others_places_are_refused(tmp_path):
         BaseModels(models.language, models.vision).num_image_tokens()
     with pytest.raises(UserError, match="vision"):
         load_tokenizer(models.vision)
+
+
+def test_encoder_with_register_tokens_is_refused(tmp_path, monkeypatch):
+    registers = (Dinov2WithRegistersConfig, tiny.ENCODER)
+    monkeypatch.setitem(tiny.VISION_MODELS, "registers", registers)
+    with pytest.raises(UserError, match=r"model\.vision: stock Llava needs one token"):
+        new_graft(base_models(tmp_path, vision="registers"))
 
 
 def test_image_size_must_be_whole_patches(tmp_path):

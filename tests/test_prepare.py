@@ -71,6 +71,12 @@ def test_split_follows_the_seed_and_the_cap_but_not_the_order_of_rows(prepare):
     assert first == backwards != reseeded
 
 
+def test_image_with_a_great_many_rows_is_never_held_out(prepare):
+    rows = [about("0.png")] * 25 + [about(f"{i}.png") for i in range(1, 40)]
+    for seed in range(12):
+        assert prepare("test", {"finetune": rows}, seed, holdout={"fraction": 0.15})[0].rows == 10
+
+
 def test_rows_about_a_single_image_cannot_be_split(prepare):
     with pytest.raises(UserError, match=r"set data\.test\.source"):
         prepare("test", {"finetune": [about("0.png")] * 5})

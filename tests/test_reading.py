@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import tiny
 import vlgraft
@@ -55,6 +55,8 @@ def test_answer_that_is_not_a_string_stays_as_typed(tmp_path, typed):
         (tiny.row("Q", ["A"]), "instead of text"),
         (tiny.row("Q", "\ud83d"), "surrogate"),
         (tiny.row("<image>\nQ", "A"), "placeholder but no image"),
+        (tiny.row("<image>Q", "A"), "placeholder but no image"),
+        (tiny.row("Q", "A") | {"img": "a.PNG"}, 'no "image", but "img" names one'),
         (tiny.row("Q", "A", image={"path": "a.png"}), "should be a path"),
         (tiny.row("Q", "A", image="gone.png"), "gone.png cannot be read: No such file"),
         ({"conversations": [{"from": "tool", "value": "x"}]}, "the speaker 'tool'"),
@@ -108,11 +110,21 @@ def test_edited_image_changes_the_digest_and_no_other_is_read_again(tmp_path, mo
     assert opened == [str(paths[1])]
 
 
-def test_exif_orientation_is_applied(tmp_path):
-    upright, exif = Image.open(tiny.picture(tmp_path / "a.png", 0)), Image.Exif()
-    exif[0x0112] = 6
-    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
-    np.testing.assert_array_equal(vlgraft.load_image(tmp_path / "turned.png"), upright)
+@pytest.mark.parametrize("name", ["turned.jpg", "turned.tiff"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation_is_applied(tmp_path, name, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.open(tiny.picture(tmp_path / "a.png", 0)).save(tmp_path / name, exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(tmp_path / name))
+    np.testing.assert_array_equal(vlgraft.load_image(tmp_path / name), upright)
+
+
+@pytest.mark.parametrize("mode", ["I", "F"])
+def test_image_with_32_bit_pixels_is_rejected_instead_of_read_as_black(tmp_path, mode):
+    Image.new(mode, (2, 2), 1).save(tmp_path / "deep.tiff")
+    (rejection,) = read(tmp_path, [tiny.row("Q", "A", image="deep.tiff")]).rejections
+    assert "32-bit pixels" in rejection.reason
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,9 @@ def test_bad_setting_is_named_with_a_suggestion(text, message):
 
 
 def test_overrides_keep_comments_and_add_missing_sections():
-    text = with_overrides(f"seed: 1  # lucky\n{SOURCE}", ["seed=2", "finetune.lora.targets=[a, b]"])
+    text = with_overrides(
+        f"seed: 1  # lucky\nfinetune:\n{SOURCE}", ["seed=2", "finetune.lora.targets=[a, b]"]
+    )
     assert "# lucky" in text
     assert (parse_settings(text).seed, parse_settings(text).finetune.lora.targets) == (
         2,
@@ -115,6 +117,14 @@ def test_init_with_bad_arguments_writes_nothing(here, arguments, message):
     assert result.exit_code == 1
     assert message in result.output
     assert not list(here.iterdir())
+
+
+def test_init_reads_paths_from_where_it_is_typed(here):
+    (here / "work/photos").mkdir(parents=True)
+    (here / "rows.json").touch()
+    vlgraft("init", "work", "--data", "rows.json", "--set", "data.finetune.images=work/photos")
+    source = load_settings(here / "work/params.yaml").data.finetune
+    assert (source.source, source.images) == (str(here / "rows.json"), "photos")
 
 
 def test_init_overwrites_nothing(here):

@@ -21,6 +21,7 @@ from vlgraft.model.lora import add_adapter
 from vlgraft.train.engine import start_engine
 from vlgraft.train.loop import train
 from vlgraft.train.schedule import learning_rates
+from vlgraft.train.sizing import tokens_that_fit
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +142,24 @@ def test_bf16_keeps_small_updates_and_rotary_frequencies(tmp_path, models):
     assert graft.language.model.rotary_emb.inv_freq.dtype == torch.float32
     for name, weight in trainable(graft).items():
         assert (weight != before[name]).float().mean() > 0.9, name
+
+
+def test_running_out_of_memory_says_what_to_change(tmp_path, models, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("vlgraft.model.packed.target_losses", exhausted)
+    with pytest.raises(UserError, match=r"Set hardware\.pack_length lower"):
+        trained(tmp_path, new_graft(models))
+
+
+def test_memory_estimate_covers_what_a_step_keeps(tmp_path):
+    graft = new_graft(base_models(tmp_path, intermediate_size=256, num_hidden_layers=8))
+    model = graft.packed(256)
+    plain, checkpointed = (tokens_that_fit(model, each, 10**8) for each in (False, True))
+    wide_activations = 8 * 3 * 256 * 4  # Bytes for a token: three for each layer's MLP.
+    assert 0.25 < plain * wide_activations / 10**8 < 0.55
+    assert checkpointed > 3 * plain
 
 
 def test_overflow_fails_the_stage_and_says_so(tmp_path, models):

@@ -1,6 +1,7 @@
 """Makes a new workspace."""
 
 import json
+import os
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from vlgraft.errors import UserError
 
 SHARED_FILES = (".dvc/.gitignore", ".dvc/config", ".dvcignore", ".gitignore", "dvc.yaml")
 SHARED_PACKAGES = ("stages", "flows")
+PATH_KEYS = (".source", ".images", ".generator", ".vision", ".language")
 
 
 def create_workspace(
@@ -24,10 +26,10 @@ def create_workspace(
     for source in sources.values():
         if not source.is_file():
             raise UserError(f"{source} is not a file.")
-    chosen = {f"data.{split}.source": str(path) for split, path in sources.items()}
-    chosen |= {f"model.{role}": name for role, name in models.items()}
+    chosen = [f"data.{split}.source={path}" for split, path in sources.items()]
+    chosen += [f"model.{role}={name}" for role, name in models.items()]
     params = default_params() if sources else (template / paths.PARAMS).read_text()
-    params = with_overrides(params, [*_assignments(chosen, folder), *overrides])
+    params = with_overrides(params, [_rebased(each, folder) for each in (*chosen, *overrides)])
     parse_settings(params)
 
     names = list(SHARED_FILES)
@@ -52,15 +54,14 @@ def _template() -> Path:
     return package / "template" if (package / "template").is_dir() else package.parents[1]
 
 
-def _assignments(values: Mapping[str, str], workspace: Path) -> list[str]:
-    """Paths were typed from here but will be read from the workspace."""
-    assignments = []
-    for key, value in values.items():
-        if Path(value).exists():
-            path, root = Path(value).absolute(), workspace.absolute()
-            value = str(path.relative_to(root) if path.is_relative_to(root) else path)
-        assignments.append(f"{key}={json.dumps(value, ensure_ascii=False)}")
-    return assignments
+def _rebased(override: str, workspace: Path) -> str:
+    """A path was typed from here, but will be read from the workspace."""
+    key, _, value = override.partition("=")
+    if not (key.endswith(PATH_KEYS) and value and os.path.lexists(value)):
+        return override
+    path, root = Path(value).absolute(), workspace.absolute()
+    path = path.relative_to(root) if path.is_relative_to(root) else path
+    return f"{key}={json.dumps(str(path), ensure_ascii=False)}"
 
 
 def _ensure_git_repository(folder: Path) -> None:

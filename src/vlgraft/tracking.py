@@ -2,9 +2,10 @@
 
 import functools
 import os
+import sqlite3
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from mlflow import MlflowClient
@@ -49,6 +50,8 @@ def tracked_run(stage: str, settings: Settings, name: str | None = None) -> Iter
     experiment = client.get_experiment_by_name(experiment_name)
     if experiment and experiment.lifecycle_stage == "deleted":
         client.restore_experiment(experiment.experiment_id)  # Its name cannot be used anew.
+    if experiment and "MLFLOW_TRACKING_URI" not in os.environ:
+        _follow_moved_workspace(experiment.artifact_location, experiment.experiment_id)
     experiment_id = (
         experiment.experiment_id if experiment else client.create_experiment(experiment_name)
     )
@@ -66,6 +69,19 @@ def tracked_run(stage: str, settings: Settings, name: str | None = None) -> Iter
     finally:
         run.flush()
         client.set_terminated(info.run_id, status)
+
+
+def _follow_moved_workspace(location: str, experiment_id: str) -> None:
+    """MLflow stores absolute paths, so a moved or copied workspace would write into the old one."""
+    suffix = f"/mlruns/{experiment_id}"
+    current = f"{Path.cwd()}{suffix}"
+    if location.startswith("/") and location.endswith(suffix) and location != current:
+        with closing(sqlite3.connect(paths.MLFLOW_STORE)) as store, store:
+            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                change = f"update {table} set {column} = replace({column}, ?, ?)"
+                store.execute(
+                    f"{change} where experiment_id = ?", (location, current, experiment_id)
+                )
 
 
 def _params(settings: Settings) -> list[Param]:

@@ -47,7 +47,9 @@ def with_overrides(text: str, overrides: Sequence[str]) -> str:
         *parents, name = key.split(".")
         section = params
         for parent in parents:
-            section = section.setdefault(parent, {})
+            if not isinstance(section.get(parent), dict):
+                section[parent] = {}
+            section = section[parent]
         section[name] = _parse_yaml(value, f"--set {key}")
     output = io.StringIO()
     _yaml().dump(params, output)

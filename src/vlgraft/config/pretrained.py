@@ -46,9 +46,8 @@ class BaseModels:
         """The encoder's config, without the text half that CLIP and SigLIP come with."""
         config = self.vision.config()
         config = getattr(config, "vision_config", config)
-        if not isinstance(getattr(config, "patch_size", None), int) or not hasattr(
-            config, "image_size"
-        ):
+        sizes = ("patch_size", "image_size", "hidden_size", "num_hidden_layers")
+        if not all(isinstance(getattr(config, name, None), int) for name in sizes):
             raise UserError(
                 f"model.vision: {self.vision.source} is not a fixed-size vision transformer "
                 "such as SigLIP, CLIP, DINOv2 or ViT."

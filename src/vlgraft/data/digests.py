@@ -72,5 +72,5 @@ def _identity(path: str, kind: str) -> str:
 def _image_digest(path: str) -> str:
     try:
         return images.pixel_digest(images.load_image(path))
-    except images.IMAGE_ERRORS as error:
+    except Exception as error:  # Pillow's decoders raise all sorts for a damaged file.
         return UNREADABLE + (getattr(error, "strerror", None) or first_line(error))

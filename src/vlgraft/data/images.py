@@ -4,19 +4,31 @@ from os import PathLike
 
 import numpy as np
 import xxhash
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
-# What Pillow raises for a file that is missing, damaged, of no known format or too large.
-IMAGE_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def load_image(path: str | PathLike[str]) -> Image.Image:
     """The upright RGB image that training and inference both use. Transparency shows white."""
     with Image.open(path) as file:
-        image = ImageOps.exif_transpose(file)
-    if image.mode.startswith("I"):
+        file.load()
+        # Pillow's `exif_transpose` also rewrites the other tags, and fails on a damaged one.
+        turn = UPRIGHT.get(file.getexif().get(ExifTags.Base.Orientation, 1))
+        image = file.copy() if turn is None else file.transpose(turn)
+    if image.mode.startswith("I;16") or (image.mode, file.format) == ("I", "PPM"):
         # Pillow would clip 16-bit grey at 255, which turns nearly everything white.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise ValueError("32-bit pixels have no agreed white. Save it with 8 or 16 bits")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

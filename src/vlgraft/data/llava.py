@@ -15,6 +15,7 @@ ROLES: dict[str, Role] = {
     "gpt": "assistant",
     "assistant": "assistant",
 }
+PICTURE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 
 
 def read_llava(path: Path, image_folder: Path) -> Iterator[Record | Rejection]:
@@ -66,7 +67,17 @@ def _conversation(row: Any) -> tuple[tuple[Turn, ...], list[str]]:
     names = names if isinstance(names, list) else [names]
     if not all(isinstance(name, str) and name for name in names):
         raise UnusableRow('"image" should be a path or a list of paths')
+    if not names and (key := _key_with_a_picture(fields)):
+        raise UnusableRow(f'it has no "image", but "{key}" names one. Rename that key')
     return _place_images(turns, len(names)), [_text(name) for name in names]
+
+
+def _key_with_a_picture(fields: dict[str, Any]) -> str | None:
+    for key, value in fields.items():
+        first = value[0] if isinstance(value, list) and value else value
+        if key != "id" and isinstance(first, str) and first.lower().endswith(PICTURE_SUFFIXES):
+            return key
+    return None
 
 
 def _turn(message: Any) -> Turn:
@@ -88,8 +99,11 @@ def _place_images(turns: list[Turn], num_images: int) -> tuple[Turn, ...]:
     texts = [turns[index].text for index in questions]
     num_placeholders = sum(text.count(IMAGE_PLACEHOLDER) for text in texts)
     if num_images == 0:
-        # Inside a sentence it is a word. On a line of its own it marks an image that was lost.
-        if any(IMAGE_PLACEHOLDER in map(str.strip, text.split("\n")) for text in texts):
+        # Inside a sentence it is a word. At either end of a line it marks an image that was lost.
+        lines = [line.strip() for text in texts for line in text.split("\n")]
+        if any(
+            each.startswith(IMAGE_PLACEHOLDER) or each.endswith(IMAGE_PLACEHOLDER) for each in lines
+        ):
             raise UnusableRow(f"it has an {IMAGE_PLACEHOLDER} placeholder but no image")
     elif num_placeholders == 0:
         turns[questions[0]] = Turn("user", ("",) * num_images + (texts[0],))

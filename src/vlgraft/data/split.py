@@ -25,11 +25,12 @@ def held_out_subjects(source: SourceFile, holdout: Holdout, seed: int) -> set[st
     groups = _connected_groups(rows)
     sizes = Counter(groups[row[0]] for row in rows)
     wanted = min(math.ceil(holdout.fraction * len(rows)), holdout.max_rows)
+    most = min(max(2 * wanted, min(sizes.values())), len(rows) / 2)
 
     chosen, num_rows = set(), 0
     for group in sorted(sizes, key=lambda name: xxhash.xxh3_64_intdigest(name.encode(), seed)):
-        # One image that links most rows, such as a logo, must stay on the training side.
-        if num_rows < wanted and num_rows + sizes[group] <= len(rows) / 2:
+        # An image with a great many rows, such as a logo, would swamp the score.
+        if num_rows < wanted and num_rows + sizes[group] <= most:
             chosen.add(group)
             num_rows += sizes[group]
     if not chosen:

@@ -68,6 +68,12 @@ def load_tokenizer(language: Pretrained) -> Any:
     # The template alone writes these. Otherwise `processor(text=prompt)` would add a second BOS.
     tokenizer.add_bos_token = tokenizer.add_eos_token = False
     tokenizer.add_tokens([IMAGE_PLACEHOLDER], special_tokens=True)
+    # Gemma 3 names an image token of its own, which Llava's processor would prefer to ours.
+    if hasattr(tokenizer, "image_token"):
+        tokenizer.image_token = IMAGE_PLACEHOLDER
+        for options in (tokenizer.init_kwargs, *tokenizer.init_kwargs.values()):
+            if isinstance(options, dict) and "image_token" in options:
+                options["image_token"] = IMAGE_PLACEHOLDER
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
     return tokenizer

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from vlgraft.config.pretrained import BaseModels, Pretrained
 from vlgraft.errors import UserError
 from vlgraft.model.graft import Graft
+from vlgraft.model.lora import load_adapter, save_adapter
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -23,8 +24,6 @@ def save_bundle(graft: Graft, folder: Path) -> None:
     save_file(graft.projector.state_dict(), folder / PROJECTOR)
     graft.tokenizer.save_pretrained(folder / TOKENIZER)
     if graft.adapter is not None:
-        from vlgraft.model.lora import save_adapter
-
         save_adapter(graft.adapter, folder / ADAPTER)
     models = graft.base_models
     manifest = {
@@ -64,7 +63,5 @@ def load_bundle(
     )
     graft.projector.load_state_dict(load_file(folder / PROJECTOR))
     if manifest["has_adapter"]:
-        from vlgraft.model.lora import load_adapter
-
         graft.adapter = load_adapter(graft.language, folder / ADAPTER)
     return graft

@@ -20,6 +20,7 @@ from vlgraft.model.bundle import load_bundle
 from vlgraft.model.compare import agree, relative_error
 from vlgraft.model.graft import Graft
 from vlgraft.model.llava import as_llava, llava_processor
+from vlgraft.model.lora import merge_adapter
 from vlgraft.model.weights import hide_weight_bars
 
 QUESTION, ANSWER = "What?", "A fractal."
@@ -66,7 +67,7 @@ def load_export(
 
 def _save_merged(graft: Graft, folder: Path) -> None:
     if graft.adapter is not None:
-        graft.adapter.merge_and_unload(safe_merge=True)
+        merge_adapter(graft.adapter)
     as_llava(graft).save_pretrained(folder)
     llava_processor(graft).save_pretrained(folder)
     for weights in folder.glob("*.safetensors"):  # Written for their owner only, unlike the rest.

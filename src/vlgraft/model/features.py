@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from vlgraft.data.images import IMAGE_ERRORS, load_image, pixel_digest
+from vlgraft.data.images import load_image, pixel_digest
 from vlgraft.data.records import ImageFile
 from vlgraft.errors import UserError
 from vlgraft.model.vision import Encoder
@@ -66,7 +66,7 @@ class FeatureStore:
             return cached
         try:
             picture = load_image(image.path)
-        except IMAGE_ERRORS:
+        except (OSError, ValueError):
             picture = None
         if picture is None or pixel_digest(picture) != image.digest:
             raise UserError(f"{image.path} changed while the pipeline ran. Run it again.")

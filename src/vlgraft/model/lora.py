@@ -5,6 +5,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
@@ -13,17 +14,16 @@ from vlgraft.errors import UserError, first_line
 from vlgraft.model.weights import layer_stack
 
 
+def check_targets(language: Any, settings: Lora) -> None:
+    """PEFT passes over a misspelt target as long as another one matches."""
+    for target in settings.targets or []:
+        if not any(name.endswith(f".{target}") for name in _linear_layers(language)):
+            raise _bad_targets(language, f"the language model's layers have no {target}.")
+
+
 def add_adapter(language: Any, settings: Lora, seed: int) -> Any:
     """Changes `language` in place and returns PEFT's wrapper around it."""
-    modules = dict(layer_stack(language).named_modules())
-    linear = [name for name, each in modules.items() if isinstance(each, torch.nn.Linear | Conv1D)]
-    choices = f"Choose from {', '.join(sorted({name.split('.')[-1] for name in linear}))}."
-    for target in settings.targets or []:
-        # PEFT passes over a misspelt target as long as another one matches.
-        if not any(name.endswith(f".{target}") for name in linear):
-            raise UserError(
-                f"finetune.lora.targets: the language model's layers have no {target}. " + choices
-            )
+    check_targets(language, settings)
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
@@ -35,7 +35,28 @@ def add_adapter(language: Any, settings: Lora, seed: int) -> Any:
     try:
         return peft.get_peft_model(language, config)
     except ValueError as error:
-        raise UserError(f"finetune.lora.targets: {first_line(error)} {choices}") from None
+        raise _bad_targets(language, first_line(error)) from None
+
+
+def merge_adapter(adapter: Any) -> None:
+    """Adds the updates to the base weights, and removes the LoRA layers.
+
+    Most updates are under half a bf16 step, so rounding to the nearest value would erase them:
+    about half of a short run's training. Rounding at random, in proportion, keeps them on average.
+    """
+    torch.manual_seed(0)
+    for layer in layer_stack(adapter):  # One at a time, because fp32 doubles its size.
+        halves = [weight for weight in layer.parameters() if weight.dtype == torch.bfloat16]
+        for weight in halves:
+            weight.data = weight.data.float()
+        for module in layer.modules():
+            if isinstance(module, LoraLayer):
+                module.merge(safe_merge=True)
+        for weight in halves:
+            bits = weight.data.view(torch.int32)
+            noise = torch.randint_like(bits, 1 << 16)
+            weight.data = ((bits + noise) & -(1 << 16)).view(torch.float32).bfloat16()
+    adapter.unload()
 
 
 def save_adapter(adapter: Any, folder: Path) -> None:
@@ -52,3 +73,14 @@ def load_adapter(language: Any, folder: Path) -> Any:
         raise UserError(f"{path} does not fit the model: {mismatched[0]} is missing or unknown.")
     peft.set_peft_model_state_dict(adapter, weights)
     return adapter
+
+
+def _linear_layers(language: Any) -> list[str]:
+    modules = layer_stack(language).named_modules()
+    return [name for name, module in modules if isinstance(module, torch.nn.Linear | Conv1D)]
+
+
+def _bad_targets(language: Any, reason: str) -> UserError:
+    paths = (name.removesuffix(".base_layer") for name in _linear_layers(language))
+    names = sorted({path.split(".")[-1] for path in paths if "lora_" not in path})
+    return UserError(f"finetune.lora.targets: {reason} Choose from {', '.join(names)}.")

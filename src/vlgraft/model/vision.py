@@ -21,6 +21,7 @@ def load_tower(models: BaseModels, dtype: torch.dtype) -> Any:
     if hasattr(config, "vision_use_head"):
         config.vision_use_head = False
     tower = load_frozen(models.vision, AutoModel, config=config, dtype=dtype)
+    num_class_tokens(tower)  # Refuses a tower that Llava cannot use, before anything else trips.
     size = models.image_size()
     return tower if size == config.image_size else _with_image_size(tower, size)
 
@@ -43,10 +44,12 @@ def num_class_tokens(tower: Any) -> int:
     """How many tokens the tower puts before its patches."""
     size = tower.config.image_size
     pixels = torch.zeros(1, 3, size, size, dtype=tower.dtype, device=tower.device)
-    count = tower.embeddings(pixels).shape[1] - num_patches(tower)
+    tokens = tower.embeddings(pixels) if hasattr(tower, "embeddings") else None
+    count = tokens.shape[1] - num_patches(tower) if isinstance(tokens, Tensor) else -1
     if count not in (0, 1):
         raise UserError(
-            f"model.vision: it adds {count} tokens to the patches, and stock Llava can drop one."
+            "model.vision: stock Llava needs one token for each patch and at most one more, "
+            "as SigLIP, CLIP, DINOv2 and ViT give. Choose another encoder."
         )
     return count
 

@@ -1,6 +1,5 @@
 """Puts a model and its optimizer on the DeepSpeed engine."""
 
-import atexit
 import math
 import os
 from typing import Any
@@ -41,6 +40,11 @@ def start_engine(
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
+def leave_ranks() -> None:
+    """Only after success: a rank that failed would wait here for those that wait for it."""
+    dist.destroy_process_group()
+
+
 def _join_ranks(backend: str) -> None:
     """Ranks meet through a file, so runs on one machine never compete for a port."""
     num_ranks = int(os.environ.setdefault("WORLD_SIZE", "1"))
@@ -55,4 +59,3 @@ def _join_ranks(backend: str) -> None:
         else dist.HashStore()
     )
     dist.init_process_group(backend, store=store, rank=rank, world_size=num_ranks)
-    atexit.register(dist.destroy_process_group)

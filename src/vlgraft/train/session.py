@@ -13,6 +13,7 @@ from vlgraft.console import say
 from vlgraft.data.packs import PackShape, PrefixTree
 from vlgraft.data.rows import longest_sequence, read_rows
 from vlgraft.data.steps import plan_steps
+from vlgraft.errors import UserError
 from vlgraft.model.batches import load_batches
 from vlgraft.model.features import FeatureStore
 from vlgraft.model.graft import Graft
@@ -57,6 +58,8 @@ class Training:
         if sample := list(images.values())[:NUM_CALIBRATION_IMAGES]:
             features = self._store.features(self._store.fetch(sample))
             self._graft.projector.calibrate(self._store.stack(features, sample))
+        else:
+            say("No training row has an image, so this model will only be of use on text.")
 
     def run(self) -> Iterator[StepResult]:
         """Sets everything up, and returns the loop."""
@@ -68,8 +71,9 @@ class Training:
         if not model.shares_packs:
             say("This language model cannot be packed exactly, so rows run one at a time.")
         elif torch.cuda.is_available():
-            limit = hardware.pack_length or tokens_that_fit(model, hardware.gradient_checkpointing)
-            shape = self._compiled_shape(limit)
+            free_bytes, _ = torch.cuda.mem_get_info()
+            fitting = tokens_that_fit(model, hardware.gradient_checkpointing, free_bytes)
+            shape = self._compiled_shape(hardware.pack_length or fitting)
             say(f"Compiling for packs of {shape.length} tokens. The first step will be slow.")
         model.wrap_layers(compiled=shape.padded, checkpointed=hardware.gradient_checkpointing)
 
@@ -77,7 +81,8 @@ class Training:
         batches = load_batches(
             self._dataset, self.steps, shape, self._store, self._rank, self._num_ranks
         )
-        return train(engine, batches, learning_rates(self._settings, len(self.steps)))
+        rates = learning_rates(self._settings, len(self.steps))
+        return _explaining_memory(train(engine, batches, rates), shape)
 
     def _compiled_shape(self, limit: int) -> PackShape:
         sample = np.linspace(0, len(self.steps) - 1, NUM_SIZING_STEPS).astype(int)
@@ -87,3 +92,13 @@ class Training:
         )
         sizes = [tree.num_tokens / self._num_ranks for tree in trees]
         return compiled_shape(sizes, longest_sequence(self._dataset), limit)
+
+
+def _explaining_memory(steps: Iterator[StepResult], shape: PackShape) -> Iterator[StepResult]:
+    try:
+        yield from steps
+    except torch.OutOfMemoryError:
+        raise UserError(
+            f"Packs of {shape.length} tokens do not fit in memory. Set hardware.pack_length lower, "
+            "or hardware.gradient_checkpointing to true. Neither changes the result."
+        ) from None

@@ -3,15 +3,13 @@
 import math
 from collections.abc import Sequence
 
-import torch
-
 from vlgraft.data.packs import PackShape
 from vlgraft.model.packed import PackedModel
+from vlgraft.model.weights import layer_stack
 
 MAX_PACK_LENGTH = 32_768
 BLOCK = 128  # FlexAttention's
-# Values that a LoRA layer keeps for backward, per token and unit of width, with room to spare.
-ACTIVATIONS_PER_LAYER = 24
+USABLE_MEMORY = 0.55  # The rest is for norms, logits, the encoder and the optimizer.
 
 
 def compiled_shape(step_sizes: Sequence[float], longest_row: int, limit: int) -> PackShape:
@@ -27,15 +25,19 @@ def compiled_shape(step_sizes: Sequence[float], longest_row: int, limit: int) ->
     return PackShape(min(lengths, key=cost), padded=True)
 
 
-def tokens_that_fit(model: PackedModel, checkpointing: bool) -> int:
-    decoder = model.decoder
-    num_layers = decoder.config.num_hidden_layers
-    # With checkpointing, each layer keeps its input and one layer at a time keeps everything.
-    kept = (
-        ACTIVATIONS_PER_LAYER * 2 + num_layers
-        if checkpointing
-        else ACTIVATIONS_PER_LAYER * num_layers
+def tokens_that_fit(model: PackedModel, checkpointing: bool, free_bytes: int) -> int:
+    # For backward, a layer keeps about the inputs and outputs of its frozen matrices.
+    kept = [
+        sum(
+            sum(each.shape[-2:])
+            for each in layer.parameters()
+            if each.ndim > 1 and not each.requires_grad
+        )
+        for layer in layer_stack(model.decoder)
+    ]
+    # With checkpointing it keeps its own input, and one layer at a time holds all the rest.
+    width = model.decoder.config.hidden_size
+    values = 2 * max(kept) + width * len(kept) if checkpointing else sum(kept)
+    return min(
+        int(USABLE_MEMORY * free_bytes / (values * model.decoder.dtype.itemsize)), MAX_PACK_LENGTH
     )
-    bytes_per_token = kept * decoder.config.hidden_size * decoder.dtype.itemsize
-    free_bytes, _ = torch.cuda.mem_get_info(decoder.device)
-    return min(int(0.7 * free_bytes / bytes_per_token), MAX_PACK_LENGTH)
