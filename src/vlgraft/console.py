@@ -1,6 +1,7 @@
 """What a person sees in the terminal. Of several ranks, only the first reports progress."""
 
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -32,7 +33,9 @@ def progress(
         total=total,
         delay=delay,
         disable=not is_first_rank(),
-        dynamic_ncols=True,
+        # tqdm's own guess hides the bar in a terminal that reports no size, as in a container.
+        ncols=min(shutil.get_terminal_size().columns, 100),
+        nrows=24,
         mininterval=0.1 if sys.stderr.isatty() else 30,
         miniters=1,
         smoothing=0.05,
