@@ -100,7 +100,7 @@ def test_rejected_and_truncated_rows_are_counted_until_there_are_too_many(prepar
     with pytest.raises(UserError, match=r"(?s)3 of the 5 rows .* row 4: its first question takes"):
         prepare("finetune", sources)
     assert prepare("finetune", sources, max_rejected=0.6)[0].rows == 2
-    with pytest.raises(UserError, match="of the 4 rows"):
+    with pytest.raises(UserError, match="2 of the 4 rows"):
         prepare("finetune", {"finetune": rows, "test": test}, max_rejected=0)
 
 

@@ -61,7 +61,6 @@ def prepare_split(
 ) -> Tally:
     """Writes the split's dataset to `folder`. `read` returns the source of a named split."""
     source, records, tally = _select(split, settings, read)
-    _check_rejections(tally, source, settings.data.max_rejected)
 
     def encoded() -> Iterator[Row]:
         for record in progress(records, f"Tokenizing {split}", "rows", delay=1):
