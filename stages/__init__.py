@@ -13,7 +13,7 @@ from vlgraft.environment import quiet_dependencies
 # Python runs this file before any stage, and so before any import that reads these switches.
 quiet_dependencies()
 # torch, transformers and MLflow create millions of objects that never die. Collecting less often,
-# and not at all on exit, takes 3 seconds off every stage.
+# and not at all on exit, takes up to 3 seconds off a stage.
 gc.set_threshold(100_000)
 atexit.register(gc.freeze)
 

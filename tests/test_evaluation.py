@@ -12,7 +12,8 @@ from vlgraft.evaluation.metrics import exact_match
 from vlgraft.evaluation.scoring import evaluate_export, swapped_images
 from vlgraft.model.bundle import save_bundle
 from vlgraft.model.device import local_device
-from vlgraft.model.export import export_bundle, load_export
+from vlgraft.model.export import export_bundle
+from vlgraft.model.llava import load_export
 
 
 def evaluated(folder, graft, rows, max_new_tokens):

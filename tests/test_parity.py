@@ -137,10 +137,11 @@ def test_compiled_block_sparse_losses_equal_the_reference(tmp_path):
     model = graft.packed(256)
     batch = one_batch(tmp_path, graft, PackShape(128, padded=True))
     assert len(batch.packs) > 1
+    reference = RowByRow(graft)
     model.wrap_layers(compiled=True)
     with torch.no_grad():
         losses = sum(model(pack, features) for pack, features in batch.packs)
-        expected = torch.stack([RowByRow(graft).summed_loss(row) for row in batch.rows])
+        expected = torch.stack([reference.summed_loss(row) for row in batch.rows])
     torch.testing.assert_close(losses, expected, rtol=1e-5, atol=0)
 
 

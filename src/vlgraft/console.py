@@ -1,6 +1,5 @@
 """What a person sees in the terminal. Of several ranks, only the first reports progress."""
 
-import os
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,10 +9,11 @@ from typing import Any
 from tqdm import tqdm
 
 from vlgraft.errors import UserError
+from vlgraft.launch import rank
 
 
 def is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return rank() == 0
 
 
 def say(message: str) -> None:

@@ -12,6 +12,14 @@ from vlgraft.errors import UserError
 RENDEZVOUS_VARIABLE = "VLGRAFT_RENDEZVOUS"
 
 
+def rank() -> int:
+    return int(os.environ.get("RANK", "0"))
+
+
+def num_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
 def become_rank(module: str, num_devices: int | None) -> None:
     """Returns in each process that should train.
 

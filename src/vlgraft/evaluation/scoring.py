@@ -16,8 +16,8 @@ from vlgraft.evaluation.generation import Prompt, generate_answers
 from vlgraft.evaluation.metrics import exact_match
 from vlgraft.model.batches import load_batches
 from vlgraft.model.device import local_device
-from vlgraft.model.export import load_export
 from vlgraft.model.features import FeatureStore
+from vlgraft.model.llava import load_export
 from vlgraft.model.packed import PackedModel
 from vlgraft.model.vision import Encoder
 

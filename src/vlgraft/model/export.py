@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor
-from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from vlgraft.config.pretrained import context_length
 from vlgraft.data.encode import RowEncoder
@@ -19,9 +18,8 @@ from vlgraft.errors import UserError
 from vlgraft.model.bundle import load_bundle
 from vlgraft.model.compare import agree, relative_error
 from vlgraft.model.graft import Graft
-from vlgraft.model.llava import as_llava, llava_processor
+from vlgraft.model.llava import as_llava, llava_processor, load_export
 from vlgraft.model.lora import merge_adapter
-from vlgraft.model.weights import hide_weight_bars
 
 QUESTION, ANSWER = "What?", "A fractal."
 
@@ -48,21 +46,6 @@ def export_bundle(
         shutil.rmtree(folder, ignore_errors=True)  # Nobody should ship an unchecked model.
         raise
     return error
-
-
-def load_export(
-    folder: Path, device: torch.device, trust_remote_code: bool = False
-) -> tuple[Any, Any]:
-    """The model and its processor, loaded as any user of transformers would."""
-    hide_weight_bars()
-    model = AutoModelForImageTextToText.from_pretrained(folder).requires_grad_(False)
-    if getattr(model.config.text_config, "attn_logit_softcapping", None):
-        # Some releases of transformers default to SDPA, which drops the cap without a word.
-        model.model.language_model.set_attn_implementation("eager")
-    processor = AutoProcessor.from_pretrained(
-        folder, trust_remote_code=trust_remote_code, backend="pil"
-    )
-    return model.to(device), processor
 
 
 def _save_merged(graft: Graft, folder: Path) -> None:

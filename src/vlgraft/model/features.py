@@ -14,6 +14,7 @@ from torch import Tensor
 from vlgraft.data.images import load_image, pixel_digest
 from vlgraft.data.records import ImageFile
 from vlgraft.errors import UserError
+from vlgraft.launch import num_ranks
 from vlgraft.model.vision import Encoder
 
 PATCHES_PER_BATCH = 16_384  # Fills a GPU, and takes under 1 GB for the largest common encoder.
@@ -30,8 +31,7 @@ class FeatureStore:
         self._folder = cache_root / encoder.fingerprint()
         self._folder.mkdir(parents=True, exist_ok=True)
         # Ranks fill the cache side by side, so each may use a part of what is free.
-        num_ranks = int(os.environ.get("WORLD_SIZE", "1"))
-        self._room = _make_room(self._folder, budget_gb * 1e9) / num_ranks
+        self._room = _make_room(self._folder, budget_gb * 1e9) / num_ranks()
         self._readers = ThreadPoolExecutor(os.cpu_count())
 
     def fetch(self, images: Iterable[ImageFile]) -> Fetched:
@@ -66,7 +66,7 @@ class FeatureStore:
             return cached
         try:
             picture = load_image(image.path)
-        except (OSError, ValueError):
+        except Exception:  # It decoded in `prepare`, so any failure means that it changed.
             picture = None
         if picture is None or pixel_digest(picture) != image.digest:
             raise UserError(f"{image.path} changed while the pipeline ran. Run it again.")

@@ -1,10 +1,13 @@
-"""Assembles a graft's parts as a stock `LlavaForConditionalGeneration` and its processor."""
+"""A stock `LlavaForConditionalGeneration` and its processor, from a graft or from an export."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import (
+    AutoModelForImageTextToText,
+    AutoProcessor,
     GenerationConfig,
     LlavaConfig,
     LlavaForConditionalGeneration,
@@ -17,6 +20,7 @@ from vlgraft.model.compare import agree
 from vlgraft.model.graft import Graft
 from vlgraft.model.language import refusing_if_llava_cannot_run
 from vlgraft.model.vision import num_class_tokens, num_patches
+from vlgraft.model.weights import hide_weight_bars
 
 DEFAULT_MAX_NEW_TOKENS = 256  # transformers would stop after 20.
 
@@ -57,6 +61,21 @@ def llava_processor(graft: Graft) -> Any:
         vision_feature_select_strategy=_select_strategy(graft),
         num_additional_image_tokens=num_class_tokens(graft.tower),
     )
+
+
+def load_export(
+    folder: Path, device: torch.device, trust_remote_code: bool = False
+) -> tuple[Any, Any]:
+    """The model and its processor, loaded as any user of transformers would."""
+    hide_weight_bars()
+    model = AutoModelForImageTextToText.from_pretrained(folder).requires_grad_(False)
+    if getattr(model.config.text_config, "attn_logit_softcapping", None):
+        # Some releases of transformers default to SDPA, which drops the cap without a word.
+        model.model.language_model.set_attn_implementation("eager")
+    processor = AutoProcessor.from_pretrained(
+        folder, trust_remote_code=trust_remote_code, backend="pil"
+    )
+    return model.to(device), processor
 
 
 @torch.no_grad()

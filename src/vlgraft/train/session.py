@@ -1,6 +1,5 @@
 """Sets up one stage's training: its steps, its model, its engine."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from vlgraft.data.packs import PackShape, PrefixTree
 from vlgraft.data.rows import longest_sequence, read_rows
 from vlgraft.data.steps import plan_steps
 from vlgraft.errors import UserError
+from vlgraft.launch import num_ranks, rank
 from vlgraft.model.batches import load_batches
 from vlgraft.model.features import FeatureStore
 from vlgraft.model.graft import Graft
@@ -44,8 +44,6 @@ class Training:
         self.steps = plan_steps(groups, lengths, settings, seed)
         encoder = graft.encoder()
         self._store = FeatureStore(encoder, feature_cache, hardware.feature_cache_gb)
-        self._rank = int(os.environ.get("RANK", "0"))
-        self._num_ranks = int(os.environ.get("WORLD_SIZE", "1"))
 
     def _calibrate_projector(self) -> None:
         """Standardises a new projector's input on the first images that training will see."""
@@ -78,9 +76,7 @@ class Training:
         model.wrap_layers(compiled=shape.padded, checkpointed=hardware.gradient_checkpointing)
 
         engine = start_engine(model, adamw(model), self._settings.max_grad_norm)
-        batches = load_batches(
-            self._dataset, self.steps, shape, self._store, self._rank, self._num_ranks
-        )
+        batches = load_batches(self._dataset, self.steps, shape, self._store, rank(), num_ranks())
         rates = learning_rates(self._settings, len(self.steps))
         return _explaining_memory(train(engine, batches, rates), shape)
 
@@ -90,7 +86,7 @@ class Training:
             PrefixTree(read_rows(self._dataset, self.steps[index]), self._store.encoder.num_tokens)
             for index in set(sample)
         )
-        sizes = [tree.num_tokens / self._num_ranks for tree in trees]
+        sizes = [tree.num_tokens / num_ranks() for tree in trees]
         return compiled_shape(sizes, longest_sequence(self._dataset), limit)
 
 
