@@ -21,6 +21,7 @@ stages:
         - artifacts/snapshot/sources.json
       outs:
         - artifacts/prepare/${item}
+        - reports/notes_${item}.json
         - reports/rejected_${item}.json
       metrics:
         - reports/prepare_${item}.json
@@ -31,6 +32,7 @@ stages:
     deps:
       - stages/pretrain.py
       - stages/training.py
+      - artifacts/snapshot/adapter.json
       - artifacts/snapshot/code/config.json
       - artifacts/snapshot/code/data.json
       - artifacts/snapshot/code/model.json

@@ -1,4 +1,4 @@
-"""Merges the fine-tuned bundle into a stock Llava model, and checks it."""
+"""Merges the fine-tuned bundle into a stock model, and checks it."""
 
 from stages import run_stage
 from vlgraft import paths

@@ -20,7 +20,8 @@ def main(settings: Settings) -> None:
         trust, precision = settings.model.trust_remote_code, settings.model.precision
         pretrained = paths.ARTIFACTS / "pretrain"
         graft = load_bundle(pretrained, local_device(), trust, resolve_precision(precision))
-    graft.adapter = add_adapter(graft.language, settings.finetune.lora, settings.seed)
+    if graft.adapter is None:
+        graft.adapter = add_adapter(graft.language, settings.finetune.lora, settings.seed)
     train_and_record("finetune", graft, settings)
 
 

@@ -1,4 +1,4 @@
-"""Trains the projector on captions."""
+"""Trains the projector on captions or, in a text model, the adapters on documents."""
 
 from stages import run_stage
 from vlgraft import paths

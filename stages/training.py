@@ -11,7 +11,7 @@ from vlgraft.model.bundle import save_bundle
 from vlgraft.model.device import local_device, resolve_precision
 from vlgraft.model.graft import Graft
 from vlgraft.model.llava import check_exportable
-from vlgraft.model.lora import check_targets
+from vlgraft.model.lora import add_adapter, check_targets
 from vlgraft.reports import write_curves, write_report
 from vlgraft.snapshot import pinned_models
 from vlgraft.tracking import tracked_run
@@ -26,8 +26,11 @@ def new_graft(settings: Settings) -> Graft:
         pinned_models(settings), precision, local_device(), settings.seed
     )
     # Faults that would otherwise surface only after hours of training.
-    check_exportable(graft)
     check_targets(graft.language, settings.finetune.lora)
+    if graft.is_text_only:  # With no projector, the adapters are what both stages train.
+        graft.adapter = add_adapter(graft.language, settings.finetune.lora, settings.seed)
+    else:
+        check_exportable(graft)
     return graft
 
 

@@ -7,7 +7,7 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     OMP_NUM_THREADS="1",  # Tiny models gain nothing from threads, and test workers share the cores.
 )
-for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "PREFECT_API_URL"):
+for name in ("AWS_PROFILE", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "PREFECT_API_URL"):
     os.environ.pop(name, None)
 
 from vlgraft.environment import quiet_dependencies  # noqa: E402

@@ -5,15 +5,17 @@ from datasets import load_from_disk
 
 import tiny
 from vlgraft.config.pretrained import BaseModels, Pretrained
-from vlgraft.config.schema import Hardware, Lora, Source, TrainSettings
-from vlgraft.data.digests import DigestCache
+from vlgraft.config.schema import Hardware, Lora, Settings, SourceSettings, TrainSettings
 from vlgraft.data.encode import RowEncoder
-from vlgraft.data.rows import write_rows
-from vlgraft.data.sources import read_source
+from vlgraft.data.reading import SourceReader
+from vlgraft.data.records import Rejection
+from vlgraft.data.rows import writing_rows
+from vlgraft.data.tally import Tally
+from vlgraft.data.template import load_tokenizer
+from vlgraft.data.tokenizing import tokenize
 from vlgraft.model.device import local_device
 from vlgraft.model.graft import Graft
 from vlgraft.model.lora import add_adapter
-from vlgraft.model.vision import num_patches
 from vlgraft.train.session import Training
 
 # Shared images and questions, a repeated row, several turns, two images, and no image.
@@ -36,7 +38,7 @@ def base_models(
     folder, language="llama", vision="siglip", image_size=None, layer=-2, **language_options
 ):
     return BaseModels(
-        local(tiny.vision_model(folder / "vision", vision)),
+        vision and local(tiny.vision_model(folder / "vision", vision)),
         local(tiny.language_model(folder / "language", language, **language_options)),
         image_size,
         layer,
@@ -54,20 +56,46 @@ def new_graft(models, precision="fp32", lora=True):
     return graft
 
 
-def read(folder, rows, name="rows"):
+class Read:
+    """A source, and all of its records in memory."""
+
+    def __init__(self, location, cache, stage="finetune", settings=None, **options):
+        reader = SourceReader(settings or Settings(), cache)
+        self.source = source = reader.read(stage, SourceSettings(source=str(location), **options))
+        selections = source.selections(source.catalog.in_sample)
+        self.loaded = [each for selection in selections for each in source.load(selection)]
+        self.records = [each for each, _ in self.loaded if not isinstance(each, Rejection)]
+        self.rejections = [each for each, _ in self.loaded if isinstance(each, Rejection)]
+
+    def texts(self):
+        return [[turn.text for turn in record.turns] for record in self.records]
+
+
+def three_pictures(folder):
     for seed, image in enumerate(("a.png", "b.png", "c.png")):
-        tiny.picture(folder / image, seed, list(tiny.COLOURS.values())[seed])
-    source = Source(source=str(tiny.jsonl(folder / f"{name}.jsonl", rows)))
-    return read_source("finetune", source, DigestCache(folder / "digests"))
+        if not (folder / image).exists():
+            tiny.picture(folder / image, seed, list(tiny.COLOURS.values())[seed])
 
 
-def prepared(folder, graft, rows=MIXED_ROWS):
-    source = read(folder, rows)
-    assert not source.rejections
-    encoder = RowEncoder(graft.tokenizer, num_patches(graft.tower), 256)
-    encoded = [encoder.encode(each, source.images_of(each))[0] for each in source.records]
+def read(folder, rows, name="rows", **options):
+    three_pictures(folder)
+    return Read(tiny.jsonl(folder / f"{name}.jsonl", rows), folder / "cache", **options)
+
+
+def row_encoder(folder, max_length=512, num_image_tokens=4, **tokenizer_options):
+    tiny.tokenizer(**tokenizer_options).save_pretrained(folder / "words")
+    tokenizer = load_tokenizer(local(folder / "words"), bool(num_image_tokens))
+    return RowEncoder(tokenizer, num_image_tokens, max_length)
+
+
+def prepared(folder, graft, rows=MIXED_ROWS, max_length=256):
+    source, tally = read(folder, rows).source, Tally()
+    encoder = RowEncoder(graft.tokenizer, graft.base_models.num_image_tokens(), max_length)
+    results = tokenize(source, source.catalog.in_sample, encoder, Settings(), tally, True)
     with_own_name = folder / f"prepared_{len(list(folder.glob('prepared_*')))}"
-    write_rows(encoded, with_own_name)
+    with writing_rows(with_own_name) as writer:
+        writer.write(row for _, row in results)
+    assert not tally.rejections
     return load_from_disk(with_own_name)
 
 
@@ -80,5 +108,6 @@ def trained(folder, graft, rows=MIXED_ROWS, hardware=None, seed=0, **settings):
 
 
 def trainable(graft):
-    named = [*graft.projector.named_parameters(), *graft.language.named_parameters()]
+    parts = filter(None, (graft.projector, graft.language))
+    named = [each for part in parts for each in part.named_parameters()]
     return {name: weight for name, weight in named if weight.requires_grad}

@@ -13,7 +13,7 @@ from vlgraft.evaluation.scoring import evaluate_export, swapped_images
 from vlgraft.model.bundle import save_bundle
 from vlgraft.model.device import local_device
 from vlgraft.model.export import export_bundle
-from vlgraft.model.llava import load_export
+from vlgraft.model.stock import load_export
 
 
 def evaluated(folder, graft, rows, max_new_tokens):
@@ -73,4 +73,6 @@ def test_no_image_is_shuffled_onto_itself(tmp_path):
 
 
 def test_exact_match_forgives_only_case_and_surrounding_space():
-    assert exact_match([" Teal\n", "teal blue", "", "3.0"], ["teal", "teal", "A", "3"]) == 0.25
+    assert (
+        exact_match([" Teal\n", "teal blue", "", "3.0"], [["teal"], ["teal"], ["A"], ["3"]]) == 0.25
+    )

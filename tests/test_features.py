@@ -81,4 +81,4 @@ def test_image_edited_after_prepare_is_refused(tmp_path):
     store = FeatureStore(encoder_of(base_models(tmp_path)), tmp_path / "features", 1)
     tiny.picture(tmp_path / "a.png", seed=9)
     with pytest.raises(UserError, match=r"a\.png changed while the pipeline ran"):
-        store.fetch(source.images_of(source.records[0]))
+        store.fetch(source.source.images)

@@ -14,6 +14,7 @@ from vlgraft.model import loss as chunked
 from vlgraft.model.batches import load_batches
 from vlgraft.model.compare import relative_error
 from vlgraft.model.features import FeatureStore
+from vlgraft.model.head import Head
 
 PACKABLE = "llama qwen2 qwen3 mistral gemma gemma2 gemma3 phi phi3 phimoe gpt2 granite".split()  # noqa: SIM905
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -122,7 +123,7 @@ def test_loss_in_chunks_equals_cross_entropy(monkeypatch):
     with torch.autograd.graph.saved_tensors_hooks(
         lambda x: sizes.append(x.numel()) or x, lambda x: x
     ):
-        losses = chunked.target_losses(hidden, head, targets)
+        losses = chunked.target_losses(hidden, Head(head), targets)
     assert sizes == [hidden.numel()]  # No logits are kept for the backward pass.
     expected = F.cross_entropy(hidden @ head.T, targets, reduction="none")
     torch.testing.assert_close(losses, expected)

@@ -6,6 +6,7 @@ import socket
 import sqlite3
 import subprocess
 import time
+from pathlib import Path
 from urllib.request import urlopen
 
 import psutil
@@ -163,6 +164,21 @@ def test_image_edited_mid_run_fails_the_stage_and_the_next_run_sees_it(workspace
     assert "changed while the pipeline ran" in output
     assert workspace.repro("prepare@test") == ["snapshot", "prepare@test"]
     image.write_bytes(original)
+    assert workspace.repro() == ["snapshot"]
+
+
+def test_rejected_rows_reach_the_terminal_and_mlflow_even_when_the_stage_fails(workspace):
+    original = workspace.questions.read_text()
+    workspace.questions.write_text(original + (json.dumps(tiny.row("Q")) + "\n") * 3)
+    output = workspace.run("dvc", "repro", "prepare@finetune", fails=True)
+    workspace.questions.write_text(original)
+    assert "3 of the 123 rows" in output
+    assert "questions.jsonl, row 122: it has no assistant turn" in output
+    client = MlflowClient(f"sqlite:///{workspace.root}/mlflow.db")
+    experiment = client.get_experiment_by_name("vlgraft").experiment_id
+    (run,) = client.search_runs([experiment], order_by=["start_time desc"], max_results=1)
+    listed = json.loads(Path(run.info.artifact_uri, "rejected_finetune.json").read_text())
+    assert (run.data.metrics["rejected"], [each["row"] for each in listed]) == (3, [120, 121, 122])
     assert workspace.repro() == ["snapshot"]
 
 

@@ -7,27 +7,26 @@ from datasets import load_from_disk
 from PIL import Image
 
 import tiny
-from helpers import local, read
+from helpers import read, row_encoder
 from vlgraft.config.schema import Settings
-from vlgraft.data.encode import RowEncoder
 from vlgraft.data.prepare import prepare_split
 from vlgraft.data.rows import read_rows
-from vlgraft.data.template import load_tokenizer
+from vlgraft.data.tally import Tally
 from vlgraft.errors import UserError
 
 
 @pytest.fixture
 def prepare(tmp_path):
-    tiny.tokenizer().save_pretrained(tmp_path)
-    encoder = RowEncoder(load_tokenizer(local(tmp_path)), 4, 40)
+    encoder = row_encoder(tmp_path, max_length=40)
     for index in range(40):
         Image.open(tiny.picture(tmp_path / f"{index}.png", index)).save(tmp_path / f"{index}.bmp")
 
     def run(split, sources, seed=0, **data):
-        files = {name: read(tmp_path, rows, name) for name, rows in sources.items()}
-        data |= {name: {"source": str(file.path)} for name, file in files.items()}
-        folder = tmp_path / "prepared" / split
-        tally = prepare_split(split, Settings(seed=seed, data=data), files.get, encoder, folder)
+        files = {name: [read(tmp_path, rows, name).source] for name, rows in sources.items()}
+        data |= {name: {"source": file.name} for name, (file,) in files.items()}
+        folder, settings = tmp_path / "prepared" / split, Settings(seed=seed, data=data)
+        run.tally = tally = Tally()
+        prepare_split(split, settings, lambda name: files.get(name, []), encoder, folder, tally)
         dataset = load_from_disk(folder, keep_in_memory=True)
         return tally, read_rows(dataset, range(len(dataset)))
 
@@ -86,19 +85,25 @@ def test_own_test_file_is_used_whole_and_its_overlap_is_reported(prepare):
     sources = {"finetune": [about("0.png")], "test": [about("0.bmp"), about("1.png")]}
     assert prepare("finetune", sources)[0].rows == 1
     tally, rows = prepare("test", sources)
-    assert (pictures(rows), tally.seen_in_training) == ({"0", "1"}, 1)
-    assert "1 with an image that is also trained on" in tally.describe()
+    assert (pictures(rows), tally.counts()["seen_in_training"]) == ({"0", "1"}, 1)
+    assert "1 with an image that is also trained on" in tally.summary()
+    assert [(note.row, "also trained on" in note.reason) for note in tally.notes] == [(0, True)]
 
 
 def test_rejected_and_truncated_rows_are_counted_until_there_are_too_many(prepare):
     too_long, test = tiny.row("what " * 100, "yes"), [about("1.png")]
     rows = [about("0.png"), too_long, tiny.row("Q", "red " * 100), tiny.row("Q")]
     tally, _ = prepare("finetune", {"finetune": rows, "test": test})
-    assert (tally.rows, tally.truncated, [each.row for each in tally.rejections]) == (2, 1, [1, 3])
+    assert (tally.rows, tally.counts()["truncated"], [each.row for each in tally.rejections]) == (
+        2,
+        1,
+        [1, 3],
+    )
 
     sources = {"finetune": [*rows, too_long], "test": test}
-    with pytest.raises(UserError, match=r"(?s)3 of the 5 rows .* row 4: its first question takes"):
+    with pytest.raises(UserError, match="3 of the 5 rows"):
         prepare("finetune", sources)
+    assert "finetune.jsonl, row 4: its first question takes" in str(prepare.tally.rejections[-1])
     assert prepare("finetune", sources, max_rejected=0.6)[0].rows == 2
     with pytest.raises(UserError, match="2 of the 4 rows"):
         prepare("finetune", {"finetune": rows, "test": test}, max_rejected=0)

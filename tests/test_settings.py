@@ -1,5 +1,6 @@
 """`params.yaml`, `--set`, and `vlgraft init`."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -42,12 +43,37 @@ def test_exponent_without_a_point_is_a_number():
         ("finetune: {budget: 1.5 steps}", "whole number"),
         ("model: {precision: fp8}", "model.precision .*'bf16'"),
         ("model: gpt2", "model cannot be .* the keys vision, language"),
+        ("hardware: {num_workers: 0}", "hardware.num_workers cannot be 0"),
         ("seed: 1\nseed: 2", "line 3 is not valid YAML: found duplicate key"),
     ],
 )
 def test_bad_setting_is_named_with_a_suggestion(text, message):
     with pytest.raises(UserError, match=message):
         parse_settings(SOURCE + text)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("finetune: {source: [a, {source: b, wieght: 1}]}", "mean data.finetune.source.1.weight"),
+        ("finetune: {source: [a, {source: b, weight: 1}]}", "every source has a weight or none"),
+        ("finetune: {source: [{weight: 1}]}", "data.finetune.source.0.source is not set"),
+        ("finetune: {source: a, columns: {qestion: q}}", "columns.qestion .*'question'"),
+        ("finetune: {source: a, fraction: 10}", "data.finetune.fraction cannot be 10"),
+        ("test: {source: [{source: a, weight: 2}]}", "take no weights"),
+    ],
+)
+def test_bad_source_is_named(data, message):
+    with pytest.raises(UserError, match=message):
+        parse_settings(f"data: {{{data}}}")
+
+
+def test_entries_of_a_list_take_the_options_of_their_split_unless_they_set_them():
+    text = "data: {finetune: {source: [a, {source: b, limit: null}], limit: 5}}"
+    text = with_overrides(text, ["data.finetune.columns.question=q"])
+    sources = parse_settings(text).data.sources("finetune")
+    assert [(each.source, each.limit) for each in sources] == [("a", 5), ("b", None)]
+    assert [each.columns for each in sources] == [{"question": "q"}] * 2
 
 
 def test_overrides_keep_comments_and_add_missing_sections():
@@ -71,7 +97,7 @@ def test_every_setting_is_documented():
     keys = [key for key, field in fields() if not isinstance(field.default, Section)]
     for stage in ("pretrain.", "finetune."):
         keys = [key if "lora" in key else key.removeprefix(stage) for key in keys]
-    keys = [key for key in keys if not key.endswith((".source", ".images"))]
+    keys = [re.sub(r"^data\.(pretrain|finetune|test)\.", "data.SPLIT.", key) for key in keys]
     assert [key for key in keys if f"`{key}`" not in page] == []
 
 
@@ -125,6 +151,17 @@ def test_init_reads_paths_from_where_it_is_typed(here):
     vlgraft("init", "work", "--data", "rows.json", "--set", "data.finetune.images=work/photos")
     source = load_settings(here / "work/params.yaml").data.finetune
     assert (source.source, source.images) == (str(here / "rows.json"), "photos")
+
+
+def test_init_takes_folders_globs_and_remote_sources(here):
+    (here / "shards").mkdir()
+    (here / "shards/0.tar").touch()
+    arguments = ["--data", "s3://bucket/rows/", "--captions", "shards/*.tar", "--test", "org/set"]
+    assert vlgraft("init", "work", *arguments, "--vision", "null").exit_code == 0
+    settings = load_settings(here / "work/params.yaml")
+    sources = [getattr(settings.data, split).source for split in ("finetune", "pretrain", "test")]
+    assert sources == ["s3://bucket/rows/", f"{here}/shards/*.tar", "org/set"]
+    assert (settings.model.vision, settings.pretrain.lr) == (None, settings.finetune.lr)
 
 
 def test_init_overwrites_nothing(here):

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 import tiny
 from helpers import local, read
@@ -45,10 +46,11 @@ class Chat:
         self.encoder = RowEncoder(self.tokenizer, PATCHES, max_length)
 
     def encode(self, row):
-        source = read(self.folder, [row])
-        (record,) = source.records
-        encoded, self.truncated = self.encoder.encode(record, source.images_of(record))
-        return encoded
+        (encoded,) = self.encoder.encode_all(read(self.folder, [row]).loaded)
+        if isinstance(encoded.result, str):
+            raise UnusableRow(encoded.result)
+        self.truncated = encoded.is_truncated
+        return replace(encoded.result, sequences=list(map(list, encoded.result.sequences)))
 
     def targets(self, row):
         spans = [row.sequences[each.sequence][each.start : each.end] for each in row.answers]
@@ -161,12 +163,12 @@ def test_no_context_length_cuts_an_image_or_leaves_no_target(tmp_path):
 def test_no_row_takes_the_image_of_another(tmp_path):
     rows = [tiny.row("<image> <image>", "x", image="a.png"), tiny.row("What?", "y", image="b.png")]
     source = read(tmp_path, rows)
-    assert [(each.row, each.reason) for each in source.rejections] == [
+    assert [(each.origin.row, each.reason) for each in source.rejections] == [
         (0, "it has 2 <image> placeholder(s) but 1 image(s)")
     ]
     (record,) = source.records
     assert record.turns[0].parts == ("", "What?")
-    assert record.image_paths == (str(tmp_path / "b.png"),)
+    assert record.images == (str(tmp_path / "b.png"),)
 
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])

@@ -11,7 +11,7 @@ from reference import RowByRow
 from vlgraft.config.schema import Hardware, Lora, TrainSettings
 from vlgraft.data.packs import PackShape
 from vlgraft.data.rows import read_rows
-from vlgraft.data.steps import plan_steps
+from vlgraft.data.steps import plan_dataset
 from vlgraft.errors import UserError
 from vlgraft.model.batches import load_batches
 from vlgraft.model.bundle import load_bundle, save_bundle
@@ -62,9 +62,8 @@ def test_whole_run_matches_plain_pytorch(tmp_path, models, max_grad_norm):
 
     weights = list(reference.trainable.values())
     optimizer, losses = torch.optim.AdamW(weights, betas=(0.9, 0.95), weight_decay=0), []
-    columns = (dataset.data[name].to_numpy() for name in ("image_group", "num_tokens"))
     for step, result in zip(
-        plan_steps(*columns, TrainSettings(**options), 0), results, strict=True
+        plan_dataset(dataset, TrainSettings(**options), 0), results, strict=True
     ):
         optimizer.param_groups[0]["lr"] = result.lr
         loss = reference.loss(read_rows(dataset, step))

@@ -19,6 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+SOURCE = "a file, folder, quoted glob, s3:// prefix or Hub dataset"
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Write a setting to params.yaml. Repeatable."),
@@ -28,13 +29,15 @@ Overrides = Annotated[
 @app.command()
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to make it.")],
-    data: Annotated[Path | None, typer.Option(help="LLaVA-style rows to fine-tune on.")] = None,
-    captions: Annotated[
-        Path | None, typer.Option(help="Rows to pretrain the projector on.")
+    data: Annotated[str | None, typer.Option(help=f"Rows to fine-tune on: {SOURCE}.")] = None,
+    captions: Annotated[str | None, typer.Option(help="Rows to pretrain on, likewise.")] = None,
+    test: Annotated[str | None, typer.Option(help="Test rows. Default: held out.")] = None,
+    vision: Annotated[
+        str | None, typer.Option(help="Encoder: a Hub id or folder, or null for text only.")
     ] = None,
-    test: Annotated[Path | None, typer.Option(help="Test rows. Default: held out.")] = None,
-    vision: Annotated[str | None, typer.Option(help="Encoder: a Hub id or folder.")] = None,
-    language: Annotated[str | None, typer.Option(help="Language model, likewise.")] = None,
+    language: Annotated[
+        str | None, typer.Option(help="Language model: a Hub id or folder.")
+    ] = None,
     overrides: Overrides = None,
 ) -> None:
     """Make a workspace for your data or, without --data, for the demo."""
@@ -51,6 +54,28 @@ def init(
         )
     say(f"Made a workspace. Its settings are in {folder / paths.PARAMS}. To train:")
     say(f"  cd {shlex.quote(str(folder))}\n  dvc repro")
+
+
+@app.command()
+def check(
+    source: Annotated[str, typer.Argument(metavar="FILE", help=f"The rows: {SOURCE}.")],
+    images: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Where image paths start from.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one line for each row.")] = False,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Use a setting, unsaved. Repeatable."),
+    ] = None,
+) -> None:
+    """Show what training would see. In a workspace, with its settings."""
+    from vlgraft.environment import quiet_dependencies
+
+    quiet_dependencies()
+    from vlgraft.check.command import check_source
+
+    with user_errors_as_messages():
+        check_source(source, images, as_json, overrides or [])
 
 
 @app.command()

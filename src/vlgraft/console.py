@@ -1,5 +1,6 @@
 """What a person sees in the terminal. Of several ranks, only the first reports progress."""
 
+import re
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,13 @@ from tqdm import tqdm
 from vlgraft.errors import UserError
 from vlgraft.launch import rank
 
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Messages quote users' data, which must not be able to drive the terminal."""
+    return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
 
 def is_first_rank() -> bool:
     return rank() == 0
@@ -18,7 +26,7 @@ def is_first_rank() -> bool:
 
 def say(message: str) -> None:
     if is_first_rank():
-        tqdm.write(message)
+        tqdm.write(printable(message))
         sys.stdout.flush()
 
 
@@ -39,7 +47,9 @@ def progress(
         mininterval=0.1 if sys.stderr.isatty() else 30,
         miniters=1,
         smoothing=0.05,
-        bar_format="{desc}: {n}/{total} {unit} |{bar}| {elapsed}, {remaining} left{postfix}",
+        bar_format="{desc}: {n}/{total} {unit} |{bar}| {elapsed}, {remaining} left{postfix}"
+        if total
+        else "{desc}: {n} {unit}, {elapsed}",
     )
 
 
@@ -48,6 +58,7 @@ def user_errors_as_messages() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        sys.exit(f"Error: {error}")
+        print(printable(f"Error: {error}"), file=sys.stderr)
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

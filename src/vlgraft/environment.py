@@ -21,8 +21,14 @@ NO_CHATTER = {
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "PREFECT_LOGGING_LEVEL": "CRITICAL",
+    "TOKENIZERS_PARALLELISM": "false",  # Workers use the cores, and it would warn in each.
     "TRANSFORMERS_VERBOSITY": "error",
 }
+
+
+def hide_torch() -> None:
+    """Tokenizers and configs work without torch, but spend 3 seconds importing it if they can."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 def quiet_dependencies() -> None:

@@ -14,8 +14,8 @@ REPORTS = Path("reports")
 PREDICTIONS = REPORTS / "predictions.jsonl"
 
 # Caches only: deleting them costs time and changes no result.
-DIGEST_CACHE = Path(".vlgraft/digests")
-FEATURE_CACHE = Path(".vlgraft/features")
+CACHE = Path(".vlgraft")
+FEATURE_CACHE = CACHE / "features"
 
 
 def report(name: str) -> Path:

@@ -13,10 +13,7 @@ from vlgraft.console import say
 DEFER_SUMMARY_VARIABLE = "VLGRAFT_DEFER_SUMMARY"
 
 SUMMARY = """
-Scores on {questions} test questions about {images} images
-  exact match            {exact_match:.3f}
-  with images shuffled   {shuffled}
-  loss                   {loss:.3f}
+{scores}
 
 Model     {model}
 Answers   {answers}
@@ -56,12 +53,16 @@ def mark_skipped(output_folder: Path) -> None:
 
 def show_summary() -> None:
     scores = json.loads(paths.report("evaluate").read_text())
-    shuffled = scores["exact_match_shuffled_images"]
-    say(
-        SUMMARY.format(
-            **scores,
-            shuffled="needs two test images" if shuffled is None else f"{shuffled:.3f}",
-            model=paths.EXPORT.resolve(),
-            answers=paths.PREDICTIONS.resolve(),
-        )
-    )
+    title, lines = "Scores on the test documents", {"loss": f"{scores['loss']:.3f}"}
+    if scores["questions"]:
+        title = f"Scores on {scores['questions']} test questions"
+        matches = {"exact match": f"{scores['exact_match']:.3f}"}
+        if scores["images"]:
+            title += f" about {scores['images']} images"
+            shuffled = scores["exact_match_shuffled_images"]
+            text = "needs two test images" if shuffled is None else f"{shuffled:.3f}"
+            matches["with images shuffled"] = text
+        lines = matches | lines
+    table = "\n".join([title, *(f"  {name:<23}{value}" for name, value in lines.items())])
+    model, answers = paths.EXPORT.resolve(), paths.PREDICTIONS.resolve()
+    say(SUMMARY.format(scores=table, model=model, answers=answers))

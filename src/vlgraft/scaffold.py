@@ -1,6 +1,6 @@
 """Makes a new workspace."""
 
-import json
+import glob
 import os
 import shutil
 import subprocess
@@ -8,7 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vlgraft import paths
-from vlgraft.config.params import default_params, parse_settings, with_overrides
+from vlgraft.config.params import as_override, default_params, parse_settings, with_overrides
+from vlgraft.config.schema import FinetuneSettings, TrainSettings
+from vlgraft.data.storage.files import is_glob, is_remote
+from vlgraft.data.storage.local import find_local
+from vlgraft.data.storage.store import is_on_hub
 from vlgraft.errors import UserError
 
 SHARED_FILES = (".dvc/.gitignore", ".dvc/config", ".dvcignore", ".gitignore", "dvc.yaml")
@@ -17,20 +21,27 @@ PATH_KEYS = (".source", ".images", ".generator", ".vision", ".language")
 
 
 def create_workspace(
-    folder: Path, sources: Mapping[str, Path], models: Mapping[str, str], overrides: Sequence[str]
+    folder: Path, sources: Mapping[str, str], models: Mapping[str, str], overrides: Sequence[str]
 ) -> None:
-    """`sources` maps splits to the user's files. With none, the workspace holds the demo."""
+    """`sources` maps splits to the user's sources. With none, the workspace holds the demo."""
     template = _template()
     if sources and "finetune" not in sources:
         raise UserError("--captions and --test need --data, the rows to fine-tune on.")
     for source in sources.values():
-        if not source.is_file():
-            raise UserError(f"{source} is not a file.")
-    chosen = [f"data.{split}.source={path}" for split, path in sources.items()]
+        if not is_remote(source) and not is_on_hub(source):
+            find_local(source)
+    chosen = [
+        as_override(f"data.{split}.source", _rebased_path(source, folder))
+        for split, source in sources.items()
+    ]
     chosen += [f"model.{role}={name}" for role, name in models.items()]
     params = default_params() if sources else (template / paths.PARAMS).read_text()
-    params = with_overrides(params, [_rebased(each, folder) for each in (*chosen, *overrides)])
-    parse_settings(params)
+    rebased = [_rebased(each, folder) for each in (*chosen, *overrides)]
+    params = with_overrides(params, rebased)
+    settings = parse_settings(params)
+    if sources and not settings.model.vision and settings.pretrain.lr == TrainSettings().lr:
+        # The default suits a new projector, and is too high for adapters.
+        params = with_overrides(params, [f"pretrain.lr={FinetuneSettings().lr}", *rebased])
 
     names = list(SHARED_FILES)
     for package in SHARED_PACKAGES if sources else (*SHARED_PACKAGES, "demo"):
@@ -55,13 +66,17 @@ def _template() -> Path:
 
 
 def _rebased(override: str, workspace: Path) -> str:
-    """A path was typed from here, but will be read from the workspace."""
     key, _, value = override.partition("=")
-    if not (key.endswith(PATH_KEYS) and value and os.path.lexists(value)):
-        return override
+    path = _rebased_path(value, workspace) if key.endswith(PATH_KEYS) else value
+    return override if path == value else as_override(key, path)
+
+
+def _rebased_path(value: str, workspace: Path) -> str:
+    """A path or a glob was typed from here, but will be read from the workspace."""
+    if not (os.path.lexists(value) or (is_glob(value) and any(glob.iglob(value, recursive=True)))):  # noqa: PTH207
+        return value
     path, root = Path(value).absolute(), workspace.absolute()
-    path = path.relative_to(root) if path.is_relative_to(root) else path
-    return f"{key}={json.dumps(str(path), ensure_ascii=False)}"
+    return str(path.relative_to(root) if path.is_relative_to(root) else path)
 
 
 def _ensure_git_repository(folder: Path) -> None:

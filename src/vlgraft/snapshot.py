@@ -10,51 +10,68 @@ from typing import Any
 
 from vlgraft import paths
 from vlgraft.config.pretrained import BaseModels, Pretrained
-from vlgraft.config.schema import DataSettings, Settings
-from vlgraft.data.digests import DigestCache, combined_digest, file_digest
-from vlgraft.data.sources import SourceFile, configured_sources, read_source
+from vlgraft.config.schema import SPLITS, DataSettings, Settings
+from vlgraft.data.digests import DigestCache, code_digest, combined_digest
+from vlgraft.data.reading import SourceReader
+from vlgraft.data.source import Source
+from vlgraft.data.storage.files import is_remote
+from vlgraft.data.storage.local import find_local
 from vlgraft.errors import UserError, first_line
 
 LIBRARY_PARTS = ("config", "data", "model", "train", "evaluation")
 MODELS = paths.SNAPSHOT / "models.json"
+ADAPTER = paths.SNAPSHOT / "adapter.json"
 SOURCES = paths.SNAPSHOT / "sources.json"
 
 
 def take_snapshot(settings: Settings) -> None:
-    cache = DigestCache(paths.DIGEST_CACHE)
     for part in LIBRARY_PARTS:
-        modules = sorted((Path(__file__).parent / part).rglob("*.py"))
-        _write(paths.SNAPSHOT / "code" / f"{part}.json", combined_digest(map(file_digest, modules)))
-    names = {"vision": settings.model.vision, "language": settings.model.language}
-    _write(MODELS, {role: _pin(role, name, cache) for role, name in names.items()})
+        _write(paths.SNAPSHOT / "code" / f"{part}.json", code_digest(Path(__file__).parent / part))
+    _write(MODELS, pin_models(settings, paths.CACHE))
+    # Only a text model has adapters in its first stage, so only its first stage depends on them.
+    _write(ADAPTER, None if settings.model.vision else settings.finetune.lora.model_dump())
     _generate_missing_sources(settings.data)
-    sources = configured_sources(settings.data).items()
-    _write(SOURCES, {split: read_source(split, source, cache).digest for split, source in sources})
+    reader = SourceReader(settings, paths.CACHE)
+    digests = {
+        split: [reader.read(split, source).digest for source in settings.data.sources(split)]
+        for split in SPLITS
+    }
+    _write(SOURCES, digests)
 
 
-def pinned_models(settings: Settings) -> BaseModels:
-    """The base models at the revisions that the snapshot saw."""
-    pins, trust = json.loads(MODELS.read_text()), settings.model.trust_remote_code
-    return BaseModels(
-        Pretrained(**pins["vision"], trust_remote_code=trust),
-        Pretrained(**pins["language"], trust_remote_code=trust),
-        settings.model.image_size,
-        settings.model.vision_layer,
-    )
+def pin_models(settings: Settings, cache: Path) -> dict[str, dict[str, str]]:
+    digests = DigestCache(cache)
+    names = {"vision": settings.model.vision, "language": settings.model.language}
+    return {role: _pin(role, name, digests) for role, name in names.items() if name}
 
 
-def pinned_source_reader(settings: Settings) -> Callable[[str], SourceFile]:
-    """Reads a split's source, and fails if it is no longer what the snapshot saw."""
-    cache, digests = DigestCache(paths.DIGEST_CACHE), json.loads(SOURCES.read_text())
+def pinned_models(settings: Settings, pins: dict[str, Any] | None = None) -> BaseModels:
+    """The base models at the revisions in `pins`, or else at those that the snapshot saw."""
+    trust = settings.model.trust_remote_code
+    models = {
+        role: Pretrained(**pin, trust_remote_code=trust)
+        for role, pin in (pins or json.loads(MODELS.read_text())).items()
+    }
+    size, layer = settings.model.image_size, settings.model.vision_layer
+    return BaseModels(models.get("vision"), models["language"], size, layer)
+
+
+def pinned_source_reader(settings: Settings) -> Callable[[str], list[Source]]:
+    """Opens a split's sources, and fails if they are no longer what the snapshot saw."""
+    reader, digests = SourceReader(settings, paths.CACHE), json.loads(SOURCES.read_text())
 
     @functools.cache
-    def read(split: str) -> SourceFile:
-        source = read_source(split, configured_sources(settings.data)[split], cache)
-        if source.digest != digests.get(split):
-            raise UserError(
-                f"{source.path} or one of its images changed while the pipeline ran. Run it again."
-            )
-        return source
+    def read(split: str) -> list[Source]:
+        sources = []
+        for each in settings.data.sources(split):
+            source = reader.reopen(split, each)
+            if source is None or source.digest not in digests[split]:
+                raise UserError(
+                    f"{each.source} or one of its images changed while the pipeline ran. "
+                    "Run it again."
+                )
+            sources.append(source)
+        return sources
 
     return read
 
@@ -82,10 +99,15 @@ def _pin(role: str, name: str, cache: DigestCache) -> dict[str, str]:
 
 
 def _generate_missing_sources(data: DataSettings) -> None:
-    sources = configured_sources(data).values()
-    is_missing = any(not Path(str(each.source)).expanduser().exists() for each in sources)
-    if data.generator and is_missing and subprocess.call([sys.executable, data.generator]):
-        raise UserError(f"data.generator: {data.generator} failed.")
+    if not data.generator:
+        return
+    try:
+        for each in (source for split in SPLITS for source in data.sources(split)):
+            if not is_remote(each.source):
+                find_local(each.source)
+    except UserError:
+        if subprocess.call([sys.executable, data.generator]):
+            raise UserError(f"data.generator: {data.generator} failed.") from None
 
 
 def _write(path: Path, content: Any) -> None:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from ruamel.yaml import YAML, YAMLError
 
-from vlgraft.config.schema import Section, Settings
+from vlgraft.config.schema import ONE, SEVERAL, Section, Settings, SourceSettings
 from vlgraft.errors import UserError
 
 
@@ -35,6 +35,11 @@ def parse_settings(text: str) -> Settings:
     return settings
 
 
+def as_override(key: str, value: object) -> str:
+    """A `KEY=VALUE` pair in which nothing of the value is taken for YAML."""
+    return f"{key}={json.dumps(str(value), ensure_ascii=False)}"
+
+
 def with_overrides(text: str, overrides: Sequence[str]) -> str:
     """Applies `KEY=VALUE` pairs to the text of a params file, keeping its comments."""
     params = _parse_yaml(text, "params.yaml")
@@ -42,7 +47,7 @@ def with_overrides(text: str, overrides: Sequence[str]) -> str:
         key, equals, value = override.partition("=")
         if not equals:
             raise UserError(f"--set {override} has no value. Write --set {override}=VALUE.")
-        if key not in dict(fields()):
+        if key not in dict(fields()) and not key.rpartition(".")[0].endswith(".columns"):
             raise UserError(_unknown_key(key))
         *parents, name = key.split(".")
         section = params
@@ -96,7 +101,9 @@ def _parse_yaml(text: str, origin: str) -> Any:
 
 
 def _explain(error: Mapping[str, Any]) -> str:
-    key = ".".join(map(str, error["loc"]))
+    key = ".".join(str(part) for part in error["loc"] if part not in (ONE, SEVERAL, "[key]"))
+    if error["type"] == "missing":
+        return f"{key} is not set."
     if error["type"] == "extra_forbidden":
         return _unknown_key(key)
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
@@ -131,5 +138,7 @@ def _unknown_key(key: str) -> str:
 
 
 def _keys_under(parent: str) -> list[str]:
+    if parent.rpartition(".")[2].isdigit():  # An entry in a list of sources.
+        return list(SourceSettings.model_fields)
     split_keys = (key.rpartition(".") for key, _ in fields())
     return [name for section, _, name in split_keys if section == parent]

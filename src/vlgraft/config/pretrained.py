@@ -37,13 +37,14 @@ class Pretrained:
 
 @dataclass(frozen=True)
 class BaseModels:
-    vision: Pretrained
+    vision: Pretrained | None  # None for a text model, which has no use for most of the rest.
     language: Pretrained
     requested_image_size: int | None = None
     requested_layer: int = -2
 
     def vision_config(self) -> Any:
         """The encoder's config, without the text half that CLIP and SigLIP come with."""
+        assert self.vision
         config = self.vision.config()
         config = getattr(config, "vision_config", config)
         sizes = ("patch_size", "image_size", "hidden_size", "num_hidden_layers")
@@ -58,6 +59,7 @@ class BaseModels:
         """The encoder's `preprocessor_config.json`."""
         from transformers.image_processing_base import ImageProcessingMixin
 
+        assert self.vision
         try:
             return ImageProcessingMixin.get_image_processor_dict(
                 self.vision.source, revision=self.vision.revision
@@ -96,7 +98,7 @@ class BaseModels:
         return layer if layer > 0 else num_layers + 1 + layer
 
     def num_image_tokens(self) -> int:
-        return (self.image_size() // self.vision_config().patch_size) ** 2
+        return (self.image_size() // self.vision_config().patch_size) ** 2 if self.vision else 0
 
 
 def context_length(language_config: Any, limit: int) -> int:

@@ -6,11 +6,16 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
+    Tag,
     ValidationInfo,
     field_validator,
 )
+
+SPLITS = ("pretrain", "finetune", "test")
 
 
 class Budget(NamedTuple):
@@ -55,9 +60,9 @@ class Section(BaseModel):
 
 
 class ModelSettings(Section):
-    vision: Text = Field(
+    vision: Text | None = Field(
         "google/siglip-base-patch16-224",
-        description="The vision encoder: a folder, a Hub id or `id@revision`",
+        description="The vision encoder: a folder, a Hub id or `id@revision`; null: text only",
     )
     language: Text = Field(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -75,11 +80,64 @@ class ModelSettings(Section):
     trust_remote_code: bool = Field(False, description="Run Python code that comes with a model")
 
 
-class Source(Section):
-    source: Text | None = Field(None, description="A LLaVA-style JSON or JSONL file")
+Column = Literal["messages", "system", "question", "context", "answer", "image", "caption", "text"]
+
+
+class SourceOptions(Section):
+    source: Any = None  # Declared here to come first in params.yaml.
     images: Text | None = Field(
-        None, description="The folder that image paths start from; null: the file's own"
+        None, description="The folder that image paths start from; null: each file's own"
     )
+    columns: dict[Column, Text] | None = Field(
+        None, description="Your names for columns, such as `{question: q}`; null: the usual ones"
+    )
+    prompt: Text = Field("Describe the image.", description="The question that a caption answers")
+    subset: Text | None = Field(None, description="The configuration of a Hub dataset")
+    split: Text | None = Field(
+        None, description="Of a Hub dataset or a folder with splits; null: `train`, or `test`"
+    )
+    fraction: float = Field(1, gt=0, le=1, description="Use a seeded share of the rows")
+    limit: int | None = Field(None, ge=1, description="Use a seeded sample of this many rows")
+
+
+class SourceSettings(SourceOptions):
+    source: Text
+    weight: float | None = Field(None, gt=0)
+
+
+SourceList = Annotated[
+    list[
+        Annotated[
+            SourceSettings,
+            BeforeValidator(lambda entry: {"source": entry} if isinstance(entry, str) else entry),
+        ]
+    ],
+    Field(min_length=1),
+]
+ONE, SEVERAL = "(one)", "(several)"  # These stand among the keys of an error's location.
+
+
+class SplitSettings(SourceOptions):
+    source: Annotated[
+        Annotated[Text | None, Tag(ONE)] | Annotated[SourceList, Tag(SEVERAL)],
+        Discriminator(lambda value: SEVERAL if isinstance(value, list) else ONE),
+    ] = Field(None, description="A file, folder, glob, `s3://` prefix or Hub id, or a list of them")
+
+    @field_validator("source")
+    @classmethod
+    def _all_are_weighted_or_none(cls, source: Any) -> Any:
+        if isinstance(source, list) and len({entry.weight is None for entry in source}) > 1:
+            raise ValueError("either every source has a weight or none has")
+        return source
+
+    @property
+    def sources(self) -> list[SourceSettings]:
+        """An entry of a list takes from the split every option that it does not set."""
+        shared = self.model_dump(exclude={"source"})
+        if isinstance(self.source, list):
+            own = [entry.model_dump(exclude_unset=True) for entry in self.source]
+            return [SourceSettings(**shared | options) for options in own]
+        return [SourceSettings(source=self.source, **shared)] if self.source else []
 
 
 class Holdout(Section):
@@ -91,9 +149,13 @@ class DataSettings(Section):
     generator: Text | None = Field(
         None, description="A Python script that writes the sources, run when one is missing"
     )
-    pretrain: Source = Field(Source(), description="Captions. A null source skips pretraining")
-    finetune: Source = Field(Source(), description="Instructions and their answers")
-    test: Source = Field(Source(), description="A null source is held out from `finetune`")
+    pretrain: SplitSettings = Field(
+        SplitSettings(), description="Captions or documents. A null source skips pretraining"
+    )
+    finetune: SplitSettings = Field(SplitSettings(), description="Instructions and their answers")
+    test: SplitSettings = Field(
+        SplitSettings(), description="A null source is held out from `finetune`"
+    )
     holdout: Holdout = Field(Holdout(), description="How much to hold out, with no test source")
     max_length: int = Field(
         2048, ge=2, description="Tokens in a row, images included; longer rows are truncated"
@@ -101,6 +163,20 @@ class DataSettings(Section):
     max_rejected: float = Field(
         0.01, ge=0, le=1, description="Fail past this share of unusable rows"
     )
+    overlap: int = Field(
+        0, ge=0, description="Tokens of context that a document's window repeats from the last"
+    )
+    fetch_urls: bool = Field(False, description="Download images that rows name by http(s) URL")
+
+    @field_validator("test")
+    @classmethod
+    def _test_rows_count_alike(cls, test: SplitSettings) -> SplitSettings:
+        if any(source.weight for source in test.sources):
+            raise ValueError("every test row is scored once, so its sources take no weights")
+        return test
+
+    def sources(self, split: str) -> list[SourceSettings]:
+        return getattr(self, split).sources
 
 
 class TrainSettings(Section):
@@ -141,6 +217,9 @@ class Hardware(Section):
     num_devices: int | None = Field(
         None, ge=1, description="Training processes; null: one for each visible GPU, or one on CPU"
     )
+    num_workers: int | None = Field(
+        None, ge=1, description="Processes that read and tokenize; null: one for each core, to 16"
+    )
     pack_length: int | None = Field(
         None, ge=1, description="Most tokens in one pass of training; null: chosen for the device"
     )
@@ -158,7 +237,9 @@ class Settings(Section):
     )
     model: ModelSettings = Field(ModelSettings(), description="What to graft onto what")
     data: DataSettings = Field(DataSettings(), description="Paths start from the workspace")
-    pretrain: TrainSettings = Field(TrainSettings(), description="Stage 1 trains the projector")
+    pretrain: TrainSettings = Field(
+        TrainSettings(), description="Stage 1 trains the projector, or adapters if text only"
+    )
     finetune: FinetuneSettings = Field(
         FinetuneSettings(), description="Stage 2 trains LoRA adapters and the projector"
     )

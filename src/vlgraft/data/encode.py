@@ -1,97 +1,124 @@
-"""Turns a record into token ids and targets.
+"""Turns a chunk of records into token ids: render each, tokenize all at once, assemble each."""
 
-Each answer follows exactly the ids that inference would give the model at that turn. The targets
-are the answer and its end-of-turn token, and nothing else.
-"""
-
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jinja2 import TemplateError
+import numpy as np
 
+from vlgraft.config.pretrained import BaseModels, context_length
+from vlgraft.config.schema import DataSettings
+from vlgraft.data.dialogues import DialogueEncoder
 from vlgraft.data.literal import LiteralTokenizer
-from vlgraft.data.records import IMAGE_PLACEHOLDER, ImageFile, Record, UnusableRow
-from vlgraft.data.rows import IMAGE, Answer, Row
-from vlgraft.data.template import AnswerFormat, render
+from vlgraft.data.passages import read_tokens
+from vlgraft.data.records import (
+    IMAGE_PLACEHOLDER,
+    Compact,
+    Dialogue,
+    ImageFile,
+    Origin,
+    Passage,
+    Record,
+    Rejection,
+    TokenPassage,
+    UnusableRow,
+)
+from vlgraft.data.rows import IMAGE, Row
+from vlgraft.data.template import adapt_tokenizer, load_stock_tokenizer, opening_ids
+from vlgraft.errors import UserError
+
+
+class Encoded(Compact, frozen=True):
+    origin: Origin
+    result: Row | bytes | str  # A dialogue's row, a passage's ids, or why it is rejected.
+    is_truncated: bool = False
+    passage: int = 0
 
 
 class RowEncoder:
-    def __init__(self, tokenizer: Any, num_image_tokens: int, max_length: int) -> None:
-        self._tokenizer = tokenizer
-        self._literal = LiteralTokenizer(tokenizer)
-        self._format = AnswerFormat.of(tokenizer)
-        self._end_id = tokenizer.convert_tokens_to_ids(self._format.end_token)
-        self._image_id = tokenizer.convert_tokens_to_ids(IMAGE_PLACEHOLDER)
-        self._num_image_tokens = num_image_tokens
-        self._max_length = max_length
+    def __init__(
+        self,
+        tokenizer: Any,
+        num_image_tokens: int,  # 0 for a text model.
+        max_length: int,
+        document_start: Sequence[int] = (),
+    ) -> None:
+        self._tokenizer, self.max_length = tokenizer, max_length
+        self.num_image_tokens = num_image_tokens
+        self._literal = LiteralTokenizer(tokenizer, with_images=bool(num_image_tokens))
+        self.dialogues = DialogueEncoder(tokenizer, self._literal, num_image_tokens, max_length)
+        self._vocabulary_size = len(tokenizer)
+        self.end_ids = {self.dialogues.end_id, tokenizer.eos_token_id}
+        self._document_start = array("i", document_start).tobytes()
+        self._document_end = array("i", [tokenizer.eos_token_id]).tobytes()
 
-    def encode(self, record: Record, images: Sequence[ImageFile]) -> tuple[Row, bool]:
-        """Returns the row and whether it was truncated. A cut only ever falls in an answer."""
-        if not self._format.keeps_system and any(turn.role == "system" for turn in record.turns):
-            raise UnusableRow("the model's chat template has no place for a system turn")
-        messages = [
-            (turn.role, IMAGE_PLACEHOLDER.join(map(self._literal.escape, turn.parts)))
-            for turn in record.turns
-        ]
-        sequences: list[list[int]] = []
-        answers: list[Answer] = []
-        written = ""  # The text of the last sequence.
-        truncated = False
-        for index, turn in enumerate(record.turns):
-            if turn.role != "assistant":
-                continue
-            prompt, answer = self._prompt(messages[:index]), self._answer(messages[index][1])
-            continues = bool(written) and prompt.startswith(written)
-            if continues:
-                # Tokens never merge across a control token, so earlier turns need no second pass.
-                context = self._format.end_token + prompt[len(written) :]
-                prompt_ids, answer_ids = self._tokenize(context, answer)
-                prompt_ids = sequences[-1] + prompt_ids[1:]
-            else:
-                prompt_ids, answer_ids = self._tokenize(prompt, answer)
-            if prompt_ids.count(IMAGE) != sum(len(t.parts) - 1 for t in record.turns[:index]):
-                raise UnusableRow("the model's chat template drops or repeats an image")
+    @classmethod
+    def for_models(cls, models: BaseModels, settings: DataSettings) -> "RowEncoder":
+        """Loads configs and the tokenizer, but no weights."""
+        if models.vision:
+            models.vision_layer()  # A bad one should fail here, before any weights load.
+        max_length = context_length(models.language.config(), settings.max_length)
+        if settings.overlap >= max_length:
+            raise UserError(f"data.overlap should be less than the context of {max_length} tokens.")
+        stock = load_stock_tokenizer(models.language)
+        document_start = opening_ids(stock)
+        tokenizer = adapt_tokenizer(stock, with_images=models.vision is not None)
+        return cls(tokenizer, models.num_image_tokens(), max_length, document_start)
 
-            room = self._max_length - self._length(prompt_ids)
-            truncated = room < len(answer_ids)
-            if room > 0:
-                if continues:
-                    sequences.pop()
-                sequences.append(prompt_ids + answer_ids[:room])
-                span = (len(sequences) - 1, len(prompt_ids), len(sequences[-1]))
-                answers.append(Answer(*span, record.turns[index - 1].text, turn.text))
-                written = prompt + answer + self._format.end_token
-            if truncated:
-                break
+    def encode_all(
+        self, records: Iterable[tuple[Record, Sequence[ImageFile]]], with_texts: bool = True
+    ) -> list[Encoded]:
+        texts: list[str] = []
+        plans = []
+        for record, images in records:
+            start, exchanges = len(texts), []
+            if isinstance(record, Passage):
+                texts.append("".join(self._passage_text(record)))
+            elif isinstance(record, Dialogue):
+                try:
+                    exchanges = self.dialogues.render(record)
+                except UnusableRow as error:
+                    record = Rejection(record.origin, str(error))
+                for each in exchanges:
+                    texts += (each.context, each.header + each.answer)
+            plans.append((record, images, exchanges, start))
 
-        if not answers:
-            raise UnusableRow(
-                f"its first question takes {self._length(prompt_ids)} tokens, which leaves no "
-                f"room for an answer within {self._max_length}"
+        ids, results = self._literal.encode_all(texts), []
+        for record, images, exchanges, start in plans:
+            try:
+                if isinstance(record, Rejection):
+                    results.append(Encoded(record.origin, record.reason))
+                elif isinstance(record, Dialogue):
+                    own = ids[start : start + 2 * len(exchanges)]
+                    row = self.dialogues.assemble(record, images, exchanges, own, with_texts)
+                    results.append(Encoded(record.origin, *row))
+                else:
+                    tokens = self._passage_ids(record, ids[start : start + 1])
+                    results.append(Encoded(record.origin, tokens, passage=record.number))
+            except UnusableRow as error:
+                results.append(Encoded(record.origin, str(error)))
+        return results
+
+    def decode(self, ids: Sequence[int]) -> str:
+        image_id = self._tokenizer.convert_tokens_to_ids(IMAGE_PLACEHOLDER)
+        ids = [image_id if token == IMAGE else token for token in ids]
+        return self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+
+    def _passage_text(self, passage: Passage) -> tuple[str, str]:
+        """After a stand-in for the passage before: some tokenizers open a text with a space."""
+        before = "" if passage.number == 0 else "a" if passage.text.startswith(" ") else "\n"
+        return before, self._literal.escape(passage.text)
+
+    def _passage_ids(self, passage: Passage | TokenPassage, ids: list[bytes | None]) -> bytes:
+        if isinstance(passage, Passage):
+            before, text = self._passage_text(passage)
+            start = self._document_start if passage.number == 0 else b""
+            end = self._document_end if passage.is_last else b""
+            return start + self._literal.finish(text, ids[0], before) + end
+        tokens = read_tokens(passage)
+        if tokens.min() < 0 or tokens.max() >= self._vocabulary_size:
+            raise UserError(
+                f"{passage.origin.file} has ids from {tokens.min()} to {tokens.max()}, but the "
+                f"vocabulary has {self._vocabulary_size}. Was it made with another tokenizer?"
             )
-        num_images = max(sequence.count(IMAGE) for sequence in sequences)
-        lengths = [self._length(sequence) for sequence in sequences]
-        row = Row(record.row, sequences, answers, images[:num_images], sum(lengths), max(lengths))
-        return row, truncated
-
-    def _prompt(self, messages: list[Any]) -> str:
-        try:
-            return render(self._tokenizer, messages, as_prompt=True)
-        except TemplateError as error:
-            raise UnusableRow(f"the model's chat template refuses it: {error}") from None
-
-    def _answer(self, text: str) -> str:
-        text = text.strip() if self._format.trims else text
-        return self._format.opening + text + self._format.closing
-
-    def _tokenize(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
-        prompt_ids, joined = self._literal.encode(prompt), self._literal.encode(prompt + answer)
-        if joined[: len(prompt_ids)] == prompt_ids:
-            answer_ids = joined[len(prompt_ids) :]
-        else:  # One token spans the seam. Inference cannot produce it, so training must not.
-            answer_ids = self._literal.encode(answer)
-        prompt_ids = [IMAGE if token == self._image_id else token for token in prompt_ids]
-        return prompt_ids, [*answer_ids, self._end_id]
-
-    def _length(self, ids: list[int]) -> int:
-        return len(ids) + ids.count(IMAGE) * (self._num_image_tokens - 1)
+        return tokens.astype(np.int32).tobytes()

@@ -1,11 +1,15 @@
 """Decodes an image file to the pixels that a viewer would show."""
 
+from contextlib import suppress
 from os import PathLike
 
 import numpy as np
 import xxhash
 from PIL import ExifTags, Image
 
+from vlgraft.data.limits import MAX_PIXELS
+
+PICTURE_SUFFIXES = (".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -19,7 +23,7 @@ UPRIGHT = {
 
 def load_image(path: str | PathLike[str]) -> Image.Image:
     """The upright RGB image that training and inference both use. Transparency shows white."""
-    with Image.open(path) as file:
+    with _open(path) as file:
         file.load()
         # Pillow's `exif_transpose` also rewrites the other tags, and fails on a damaged one.
         turn = UPRIGHT.get(file.getexif().get(ExifTags.Base.Orientation, 1))
@@ -32,6 +36,16 @@ def load_image(path: str | PathLike[str]) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _open(path: str | PathLike[str]) -> Image.Image:
+    """Reads only the header, so that a small file cannot ask for gigabytes."""
+    with suppress(Image.DecompressionBombError):
+        file = Image.open(path)
+        if file.width * file.height <= MAX_PIXELS:
+            return file
+        file.close()
+    raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
 
 
 def pixel_digest(image: Image.Image) -> str:

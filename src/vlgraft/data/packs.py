@@ -113,7 +113,7 @@ class PrefixTree:
             target_slots.append(path[branch.target_depths])
 
         image_slots = np.flatnonzero(keys < 0)
-        first_patches = -1 - keys[image_slots[:: self._num_image_tokens]]
+        first_patches = -1 - keys[image_slots[:: self._num_image_tokens or 1]]
         return Pack(
             token_ids=keys.clip(min=0),
             positions=positions,

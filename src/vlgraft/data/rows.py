@@ -1,79 +1,129 @@
-"""A tokenized conversation, and the Arrow dataset that stores many."""
+"""A tokenized conversation or window, and the Arrow dataset that stores many."""
 
-import tempfile
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from datasets import Dataset, Features, List, Value
-from datasets.arrow_writer import ArrowWriter
-from datasets.table import MemoryMappedTable
+import pyarrow as pa
+import xxhash
+from msgspec.structs import astuple
 
-from vlgraft.data.records import ImageFile
+from vlgraft.data.records import Compact, ImageFile
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 IMAGE = -1  # Stands for a whole image among token ids. The nth is the row's nth image.
+ID_BYTES = 4
+TOKENS_PER_BATCH = 2**20
+DATA_FILE = "data-00000-of-00001.arrow"
 
 
-class Answer(NamedTuple):
-    """The targets of one assistant turn: `sequences[sequence][start:end]`."""
+class Answer(Compact, frozen=True):
+    """The targets of one assistant turn or window: `sequences[sequence][start:end]`."""
 
     sequence: int
     start: int
     end: int
-    question: str = ""  # The two texts are stored for test rows only.
+    question: str = ""  # The texts are stored for test dialogues only.
     reference: str = ""
+    references: Sequence[str] = ()  # Every accepted answer, if the row gave several.
 
 
-class Row(NamedTuple):
+class Row(Compact, frozen=True):
     source_row: int
     # Usually one. A template that rewrites earlier turns needs a new sequence for each rewrite.
-    sequences: list[list[int]]
-    answers: list[Answer]
+    sequences: Sequence[Sequence[int]]
+    answers: Sequence[Answer]
     images: Sequence[ImageFile]
     num_tokens: int  # Over all sequences, with each image at its full length.
     longest_sequence: int
 
     @property
     def num_targets(self) -> int:
-        return sum(answer.end - answer.start for answer in self.answers)
+        return sum([answer.end - answer.start for answer in self.answers])
 
 
-FEATURES = Features(
-    source_row=Value("int64"),
-    sequences=List(List(Value("int32"))),
-    answers=List(
-        dict.fromkeys(("sequence", "start", "end"), Value("int32"))
-        | dict.fromkeys(("question", "reference"), Value("string"))
-    ),
-    images=List(dict.fromkeys(ImageFile._fields, Value("string"))),
-    num_tokens=Value("int32"),
-    longest_sequence=Value("int32"),
-    # Rows that show the same images have the same number, counted from 0.
-    image_group=Value("int64"),
+ANSWER = pa.struct(
+    dict.fromkeys(("sequence", "start", "end"), pa.int32())
+    | {"question": pa.string(), "reference": pa.string(), "references": pa.list_(pa.string())}
+)
+SCHEMA = pa.schema(
+    {
+        "source_row": pa.int64(),
+        "sequences": pa.list_(pa.list_(pa.int32())),
+        "answers": pa.list_(ANSWER),
+        "images": pa.list_(pa.struct(dict.fromkeys(ImageFile._fields, pa.string()))),
+        "num_tokens": pa.int32(),
+        "longest_sequence": pa.int32(),
+        "image_group": pa.uint64(),  # The same for rows that show the same images.
+        "source": pa.int32(),  # Its place in the split's list of sources.
+        "weight": pa.float32(),  # Of that source. 0 if the split has no weights.
+    }
 )
 
 
-def write_rows(rows: Iterable[Row], folder: Path) -> None:
-    """Streams rows to a dataset that `datasets.load_from_disk` opens."""
-    groups: dict[object, int] = {}
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        path = f"{scratch}/rows.arrow"
-        with ArrowWriter(features=FEATURES, path=path) as writer:
-            for row in rows:
-                group = tuple(image.digest for image in row.images) or row.source_row
-                nested = {
-                    "answers": [answer._asdict() for answer in row.answers],
-                    "images": [image._asdict() for image in row.images],
-                    "image_group": groups.setdefault(group, len(groups)),
-                }
-                writer.write(row._asdict() | nested)
-            writer.finalize()
-        # A fixed fingerprint keeps the bytes reproducible, so equal rows retrain nothing.
-        Dataset(MemoryMappedTable.from_file(path), fingerprint=folder.name).save_to_disk(folder)
+class RowWriter:
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._num_rows = stream, 0
+
+    def write(self, rows: Iterable[Row], source: int = 0, weight: float | None = None) -> None:
+        batch: list[Row] = []
+        num_tokens = 0
+        for row in rows:
+            batch.append(row)
+            if (num_tokens := num_tokens + row.num_tokens) >= TOKENS_PER_BATCH:
+                self._write(batch, source, weight or 0)
+                batch, num_tokens = [], 0
+        if batch:
+            self._write(batch, source, weight or 0)
+
+    def _write(self, rows: list[Row], source: int, weight: float) -> None:
+        columns = dict(
+            zip(Row.__struct_fields__, zip(*map(astuple, rows), strict=True), strict=True)
+        )
+        sequences = list(chain.from_iterable(columns["sequences"]))
+        packed = b"".join(sequences)  # The encoder's are arrays, so no id is ever a Python object.
+        ids = pa.Array.from_buffers(
+            pa.int32(), len(packed) // ID_BYTES, [None, pa.py_buffer(packed)]
+        )
+        subjects = (
+            "".join([image.digest for image in row.images]) or str(number)
+            for number, row in enumerate(rows, start=self._num_rows)
+        )
+        more = {
+            "sequences": _lists(columns["sequences"], _lists(sequences, ids)),
+            "answers": [list(map(astuple, answers)) for answers in columns["answers"]],
+            "image_group": [xxhash.xxh3_64_intdigest(each.encode()) for each in subjects],
+            "source": [source] * len(rows),
+            "weight": [weight] * len(rows),
+        }
+        self._stream.write_batch(pa.RecordBatch.from_pydict(columns | more, SCHEMA))
+        self._num_rows += len(rows)
 
 
-def read_rows(dataset: Dataset, indices: Iterable[int]) -> list[Row]:
+@contextmanager
+def writing_rows(folder: Path) -> Iterator[RowWriter]:
+    """Streams rows to a dataset that `datasets.load_from_disk` opens.
+
+    `save_to_disk` would copy every row once more, and hold them all in mapped memory.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "state.json").unlink(missing_ok=True)
+    with pa.ipc.new_stream(str(folder / DATA_FILE), SCHEMA) as stream:
+        yield RowWriter(stream)
+    # A fixed fingerprint keeps the bytes reproducible, so equal rows retrain nothing.
+    state: dict[str, Any] = {"_data_files": [{"filename": DATA_FILE}], "_fingerprint": folder.name}
+    state |= dict.fromkeys(("_format_columns", "_format_type", "_split"))
+    state |= {"_format_kwargs": {}, "_output_all_columns": False}
+    (folder / "dataset_info.json").write_text("{}")
+    (folder / "state.json").write_text(json.dumps(state))
+
+
+def read_rows(dataset: "Dataset", indices: Iterable[int]) -> list[Row]:
     columns = dataset[list(indices)]
     return [
         Row(
@@ -84,10 +134,16 @@ def read_rows(dataset: Dataset, indices: Iterable[int]) -> list[Row]:
             *lengths,
         )
         for source_row, sequences, answers, images, *lengths in zip(
-            *(columns[name] for name in Row._fields), strict=True
+            *(columns[name] for name in Row.__struct_fields__), strict=True
         )
     ]
 
 
-def longest_sequence(dataset: Dataset) -> int:
-    return int(dataset.data["longest_sequence"].to_numpy().max())
+def longest_input(dataset: "Dataset") -> int:
+    """A sequence's last token is only ever a target."""
+    return int(dataset.data["longest_sequence"].to_numpy().max()) - 1
+
+
+def _lists(items: Sequence[Any], values: pa.Array) -> pa.Array:
+    offsets = pa.array(accumulate(map(len, items), initial=0), pa.int32())
+    return pa.ListArray.from_arrays(offsets, values)

@@ -3,21 +3,42 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from vlgraft.config.schema import Budget, TrainSettings
 
+GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+
+
+def plan_dataset(dataset: Any, settings: TrainSettings, seed: int) -> list[np.ndarray]:
+    """The row indices of every step."""
+    names = ("image_group", "num_tokens", "source", "weight")
+    groups, num_tokens, sources, weights = (dataset.data[name].to_numpy() for name in names)
+    # Numbered as they first appear, so that a source's groups are neighbours.
+    _, firsts, groups = np.unique(groups, return_index=True, return_inverse=True)
+    groups = np.argsort(np.argsort(firsts))[groups]
+    repeats = None
+    if weights.any():
+        shares = weights.astype(float) / np.bincount(sources)[sources]
+        repeats = shares / shares.mean()
+    return plan_steps(groups, num_tokens, settings, seed, repeats)
+
 
 def plan_steps(
-    image_groups: np.ndarray, num_tokens: np.ndarray, settings: TrainSettings, seed: int
+    image_groups: np.ndarray,
+    num_tokens: np.ndarray,
+    settings: TrainSettings,
+    seed: int,
+    repeats: np.ndarray | None = None,
 ) -> list[np.ndarray]:
-    """The row indices of every step. Both arrays have one entry for each row."""
+    """The arrays have an entry for each row. `repeats` is how often it comes in an epoch."""
     budget = Budget.parse(settings.budget)
     steps_per_epoch = math.ceil(len(image_groups) / settings.batch_size)
     limit = budget.amount * steps_per_epoch if budget.unit == "epoch" else budget.amount
     steps, spent = [], 0
-    for step in _endless_steps(image_groups, settings, seed):
+    for step in _endless_steps(image_groups, settings, seed, repeats):
         steps.append(step)
         spent += int(num_tokens[step].sum()) if budget.unit == "token" else 1
         if spent >= round(limit, 6):
@@ -26,13 +47,33 @@ def plan_steps(
 
 
 def _endless_steps(
-    image_groups: np.ndarray, settings: TrainSettings, seed: int
+    image_groups: np.ndarray, settings: TrainSettings, seed: int, repeats: np.ndarray | None
 ) -> Iterator[np.ndarray]:
+    rows, groups = np.arange(len(image_groups)), image_groups
     for epoch in itertools.count():
-        random = np.random.default_rng([seed, epoch])
-        order = _epoch_order(image_groups, settings.rows_per_image, random)
-        for start in range(0, len(order), settings.batch_size):
-            yield order[start : start + settings.batch_size]
+        if repeats is not None:
+            rows, groups = _weighted_draw(image_groups, repeats, seed, epoch)
+        if len(rows):
+            random = np.random.default_rng([seed, epoch])
+            order = rows[_epoch_order(groups, settings.rows_per_image, random)]
+            for start in range(0, len(order), settings.batch_size):
+                yield order[start : start + settings.batch_size]
+
+
+def _weighted_draw(
+    image_groups: np.ndarray, repeats: np.ndarray, seed: int, epoch: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """An epoch's rows and their groups. No row comes again before its source has been through."""
+    # Each row is due whenever its credit passes a whole number. Multiples of the golden ratio
+    # spread the starting credits evenly over any run of groups.
+    credit = (np.random.default_rng(seed).random() + image_groups * GOLDEN_RATIO) % 1
+    counts = (np.floor(credit + repeats * (epoch + 1)) - np.floor(credit + repeats * epoch)).astype(
+        int
+    )
+    rows = np.repeat(np.arange(len(counts)), counts)
+    copies = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    # A copy is in another group than its original, or the two would share a step.
+    return rows, image_groups[rows] + copies * (image_groups.max() + 1)
 
 
 def _epoch_order(

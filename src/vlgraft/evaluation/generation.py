@@ -12,29 +12,31 @@ from vlgraft.config.pretrained import context_length
 from vlgraft.console import progress
 from vlgraft.data.records import ImageFile
 from vlgraft.data.rows import IMAGE
-from vlgraft.model.features import FeatureStore
+from vlgraft.model.features import Features
 
 TOKENS_PER_BATCH = 16_384  # Prompts and answers together, which bounds the key-value cache.
 
 
 class Prompt(NamedTuple):
-    token_ids: list[int]  # With one IMAGE for each image.
+    token_ids: Sequence[int]  # With one IMAGE for each image.
     images: Sequence[ImageFile]
 
 
 def generate_answers(
     model: Any,
     tokenizer: Any,
-    store: FeatureStore,
+    store: Features,
     prompts: Sequence[Prompt],
     max_new_tokens: int,
     may_pad: bool,
     label: str,
 ) -> list[str]:
-    extra = store.encoder.num_tokens - 1
+    extra = store.num_tokens - 1
     lengths = [len(prompt.token_ids) + extra * len(prompt.images) for prompt in prompts]
     # Learned positions end at the model's context, so a long prompt leaves less room to answer.
-    limits = [context_length(model.config.text_config, n + max_new_tokens) - n for n in lengths]
+    limits = [
+        context_length(model.config.get_text_config(), n + max_new_tokens) - n for n in lengths
+    ]
     stops = set(model.generation_config.eos_token_id)
     answers = [""] * len(prompts)
     with progress(None, label, "answers", len(prompts)) as bar:
@@ -62,20 +64,21 @@ def _batches(lengths: list[int], limits: list[int], may_pad: bool) -> Iterator[l
 
 @torch.no_grad()
 def _generate(
-    model: Any, store: FeatureStore, prompts: list[Prompt], max_new_tokens: int
+    model: Any, store: Features, prompts: list[Prompt], max_new_tokens: int
 ) -> list[list[int]]:
     expanded = [
-        torch.from_numpy(np.repeat(ids, np.where(ids == IMAGE, store.encoder.num_tokens, 1)))
+        torch.from_numpy(np.repeat(ids, np.where(ids == IMAGE, store.num_tokens, 1)))
         for ids in (np.array(prompt.token_ids) for prompt in prompts)
     ]
     ids, mask = (
         pad_sequence(rows, batch_first=True, padding_side="left").to(model.device)
         for rows in (expanded, [torch.ones_like(row) for row in expanded])
     )
+    options = {"attention_mask": mask, "max_new_tokens": max_new_tokens}
+    if not store.num_tokens:
+        return model.generate(ids, **options)[:, ids.shape[1] :].tolist()
     images = [image for prompt in prompts for image in prompt.images]
     features = store.stack(store.features(store.fetch(images)), images)
     embeddings = model.get_input_embeddings()(ids.clamp(min=0))
     embeddings[ids == IMAGE] = model.model.multi_modal_projector(features)
-    return model.generate(
-        inputs_embeds=embeddings, attention_mask=mask, max_new_tokens=max_new_tokens
-    ).tolist()
+    return model.generate(inputs_embeds=embeddings, **options).tolist()

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 
-def exact_match(predictions: Sequence[str], references: Sequence[str]) -> float:
-    """The share that match, letter case and surrounding white space aside."""
+def exact_match(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    """The share that match a reference, letter case and surrounding white space aside."""
     matches = [
-        prediction.strip().casefold() == reference.strip().casefold()
-        for prediction, reference in zip(predictions, references, strict=True)
+        prediction.strip().casefold() in {each.strip().casefold() for each in accepted}
+        for prediction, accepted in zip(predictions, references, strict=True)
     ]
     return sum(matches) / len(matches)

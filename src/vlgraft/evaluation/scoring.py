@@ -11,14 +11,15 @@ from datasets import Dataset
 from vlgraft.config.schema import Settings
 from vlgraft.console import progress, say
 from vlgraft.data.records import ImageFile
-from vlgraft.data.rows import IMAGE, Row, longest_sequence, read_rows
+from vlgraft.data.rows import IMAGE, Row, longest_input, read_rows
 from vlgraft.evaluation.generation import Prompt, generate_answers
 from vlgraft.evaluation.metrics import exact_match
 from vlgraft.model.batches import load_batches
 from vlgraft.model.device import local_device
-from vlgraft.model.features import FeatureStore
-from vlgraft.model.llava import load_export
+from vlgraft.model.features import Features, feature_store
+from vlgraft.model.head import Head, find_head
 from vlgraft.model.packed import PackedModel
+from vlgraft.model.stock import decoder_of, is_llava, load_export
 from vlgraft.model.vision import Encoder
 
 ROWS_PER_STEP = 64
@@ -34,19 +35,23 @@ def evaluate_export(
 ) -> Evaluation:
     """Every assistant turn is a question, asked after the true earlier turns."""
     model, processor = load_export(folder, local_device(), settings.model.trust_remote_code)
-    encoder = Encoder(
-        model.model.vision_tower, processor.image_processor, model.config.vision_feature_layer
-    )
-    store = FeatureStore(encoder, feature_cache, settings.hardware.feature_cache_gb)
-    decoder, attention = model.model.language_model, model.config.text_config._attn_implementation
-    projector = model.model.multi_modal_projector
-    packed = PackedModel(projector, decoder, model.lm_head, longest_sequence(dataset))
+    if is_llava(model.config):
+        tower, layer = model.model.vision_tower, model.config.vision_feature_layer
+        encoder, tokenizer = Encoder(tower, processor.image_processor, layer), processor.tokenizer
+        projector, head = model.model.multi_modal_projector, Head(model.lm_head.weight)
+    else:
+        encoder, tokenizer, projector, head = None, processor, None, find_head(model)
+    store = feature_store(encoder, feature_cache, settings.hardware.feature_cache_gb)
+    decoder = decoder_of(model)
+    attention = decoder.config._attn_implementation
+    packed = PackedModel(projector, decoder, head, longest_input(dataset))
     loss = _held_out_loss(packed, dataset, store)
     decoder.set_attn_implementation(attention)
 
     rows = read_rows(dataset, range(len(dataset)))
-    turns = [(row, answer) for row in rows for answer in row.answers]
-    references = [answer.reference for _, answer in turns]
+    # A window of a document has no answer to compare.
+    turns = [(row, answer) for row in rows for answer in row.answers if answer.reference]
+    references = [answer.references or [answer.reference] for _, answer in turns]
     prompts = []
     for row, answer in turns:
         token_ids = row.sequences[answer.sequence][: answer.start]
@@ -58,10 +63,10 @@ def evaluate_export(
 
     def ask(questions: Sequence[Prompt], label: str) -> list[str]:
         # What leaks between the rows of a pack may leak from padding too.
-        may_pad, tokenizer = packed.shares_packs, processor.tokenizer
+        may_pad = packed.shares_packs
         return generate_answers(model, tokenizer, store, questions, limit, may_pad, label)
 
-    answers = ask(prompts, "Answering")
+    answers = ask(prompts, "Answering") if turns else []
     shuffled: Sequence[str | None] = [None] * len(turns)
     shuffled_score = None
     if swap := swapped_images(rows, settings.seed):
@@ -71,7 +76,7 @@ def evaluate_export(
 
     scores = {
         "loss": loss,
-        "exact_match": exact_match(answers, references),
+        "exact_match": exact_match(answers, references) if turns else None,
         "exact_match_shuffled_images": shuffled_score,
         "questions": len(turns),
         "images": len({image.digest for row in rows for image in row.images}),
@@ -82,6 +87,7 @@ def evaluate_export(
             "images": [image.path for image in prompt.images],
             "question": answer.question,
             "reference": answer.reference,
+            "references": answer.references or [answer.reference],
             "prediction": own,
             "prediction_shuffled_images": other,
         }
@@ -100,7 +106,7 @@ def swapped_images(rows: Sequence[Row], seed: int) -> dict[str, ImageFile]:
 
 
 @torch.no_grad()
-def _held_out_loss(model: PackedModel, dataset: Dataset, store: FeatureStore) -> float:
+def _held_out_loss(model: PackedModel, dataset: Dataset, store: Features) -> float:
     """The mean over all targets."""
     order = np.argsort(dataset.data["image_group"].to_numpy(), kind="stable")
     steps = np.split(order, range(ROWS_PER_STEP, len(order), ROWS_PER_STEP))

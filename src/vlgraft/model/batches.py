@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vlgraft.data.packs import Pack, PackShape, PrefixTree
 from vlgraft.data.rows import Row, read_rows
-from vlgraft.model.features import FeatureStore, Fetched
+from vlgraft.model.features import Features, Fetched
 
 
 class Batch(NamedTuple):
@@ -22,13 +22,13 @@ def load_batches(
     dataset: Dataset,
     steps: Sequence[np.ndarray],
     shape: PackShape,
-    store: FeatureStore,
+    store: Features,
     rank: int = 0,
     num_ranks: int = 1,
 ) -> Iterator[Batch]:
     def read(step: np.ndarray) -> tuple[list[Row], list[Pack], Fetched]:
         rows = read_rows(dataset, step)
-        packs = PrefixTree(rows, store.encoder.num_tokens).packs(shape, rank, num_ranks)
+        packs = PrefixTree(rows, store.num_tokens).packs(shape, rank, num_ranks)
         return rows, packs, store.fetch(image for pack in packs for image in pack.images)
 
     with ThreadPoolExecutor(1) as reader:

@@ -21,16 +21,17 @@ TOKENIZER = "tokenizer"
 
 def save_bundle(graft: Graft, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(graft.projector.state_dict(), folder / PROJECTOR)
+    if not graft.is_text_only:
+        save_file(graft.projector.state_dict(), folder / PROJECTOR)
     graft.tokenizer.save_pretrained(folder / TOKENIZER)
     if graft.adapter is not None:
         save_adapter(graft.adapter, folder / ADAPTER)
     models = graft.base_models
     manifest = {
         "format_version": FORMAT_VERSION,
-        "vision": {"source": models.vision.source, "revision": models.vision.revision},
-        "language": {"source": models.language.source, "revision": models.language.revision},
-        "image_size": graft.tower.config.image_size,
+        "vision": models.vision and _pin(models.vision),
+        "language": _pin(models.language),
+        "image_size": graft.tower and graft.tower.config.image_size,
         "vision_layer": graft.vision_layer,
         "precision": graft.precision,
         "has_adapter": graft.adapter is not None,
@@ -52,7 +53,8 @@ def load_bundle(
     if manifest["format_version"] > FORMAT_VERSION:
         raise UserError(f"{folder} was written by a newer vlgraft. Upgrade to open it.")
     models = BaseModels(
-        Pretrained(**manifest["vision"], trust_remote_code=trust_remote_code),
+        manifest["vision"]
+        and Pretrained(**manifest["vision"], trust_remote_code=trust_remote_code),
         Pretrained(**manifest["language"], trust_remote_code=trust_remote_code),
         manifest["image_size"],
         manifest["vision_layer"],
@@ -61,7 +63,12 @@ def load_bundle(
     graft.tokenizer = AutoTokenizer.from_pretrained(
         folder / TOKENIZER, trust_remote_code=trust_remote_code
     )
-    graft.projector.load_state_dict(load_file(folder / PROJECTOR))
+    if not graft.is_text_only:
+        graft.projector.load_state_dict(load_file(folder / PROJECTOR))
     if manifest["has_adapter"]:
         graft.adapter = load_adapter(graft.language, folder / ADAPTER)
     return graft
+
+
+def _pin(model: Pretrained) -> dict[str, str]:
+    return {"source": model.source, "revision": model.revision}

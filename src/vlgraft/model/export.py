@@ -12,14 +12,15 @@ from torch import Tensor
 from vlgraft.config.pretrained import context_length
 from vlgraft.data.encode import RowEncoder
 from vlgraft.data.packs import PackShape, PrefixTree
-from vlgraft.data.records import ImageFile, Record, Turn
+from vlgraft.data.records import Dialogue, ImageFile, Origin, Turn
 from vlgraft.data.rows import Row
 from vlgraft.errors import UserError
 from vlgraft.model.bundle import load_bundle
 from vlgraft.model.compare import agree, relative_error
 from vlgraft.model.graft import Graft
-from vlgraft.model.llava import as_llava, llava_processor, load_export
+from vlgraft.model.head import Head, find_head
 from vlgraft.model.lora import merge_adapter
+from vlgraft.model.stock import is_llava, load_export, save_export
 
 QUESTION, ANSWER = "What?", "A fractal."
 
@@ -51,8 +52,7 @@ def export_bundle(
 def _save_merged(graft: Graft, folder: Path) -> None:
     if graft.adapter is not None:
         merge_adapter(graft.adapter)
-    as_llava(graft).save_pretrained(folder)
-    llava_processor(graft).save_pretrained(folder)
+    save_export(graft, folder)
     for weights in folder.glob("*.safetensors"):  # Written for their owner only, unlike the rest.
         shutil.copymode(folder / "config.json", weights)
 
@@ -61,35 +61,41 @@ def _save_merged(graft: Graft, folder: Path) -> None:
 def _trained_logits(graft: Graft, image: Image.Image) -> tuple[Row, Tensor]:
     """By the path of training: our tokenizing, encoder and packs, and unmerged adapters."""
     encoder = graft.encoder()
-    max_length = context_length(graft.language.config, encoder.num_tokens + 1024)
-    record = Record(0, (Turn("user", ("", QUESTION)), Turn("assistant", (ANSWER,))))
-    row_encoder = RowEncoder(graft.tokenizer, encoder.num_tokens, max_length)
-    row, _ = row_encoder.encode(record, [ImageFile("", "")])
-    (pack,) = PrefixTree([row], encoder.num_tokens).packs(PackShape(max_length))
-    model = graft.packed(row.num_tokens)
-    states = model.target_states(pack, encoder.encode([encoder.preprocess(image)])[0])
-    return row, _logits(states, model.head)
+    num_patches = encoder.num_tokens if encoder else 0
+    max_length = context_length(graft.language.config, num_patches + 1024)
+    images = [ImageFile("", "")] if encoder else []
+    turns = (Turn("user", ("",) * len(images) + (QUESTION,)), Turn("assistant", (ANSWER,), True))
+    row_encoder = RowEncoder(graft.tokenizer, num_patches, max_length)
+    row = row_encoder.encode_all([(Dialogue(Origin(0, "", 0), turns), images)])[0].result
+    assert isinstance(row, Row), row
+    (pack,) = PrefixTree([row], num_patches).packs(PackShape(max_length))
+    features = encoder.encode([encoder.preprocess(image)])[0] if encoder else torch.empty(0)
+    return row, _logits(graft.packed(row.num_tokens).target_states(pack, features), graft.head)
 
 
 @torch.no_grad()
 def _stock_logits(model: Any, processor: Any, image: Image.Image, row: Row) -> Tensor:
-    content = [{"type": "image", "image": image}, {"type": "text", "text": QUESTION}]
+    parts = [{"type": "image", "image": image}, {"type": "text", "text": QUESTION}]
     prompt = processor.apply_chat_template(
-        [{"role": "user", "content": content}],
+        [{"role": "user", "content": parts if row.images else QUESTION}],
         add_generation_prompt=True,
         tokenize=True,
         return_dict=True,
         return_tensors="pt",
-    ).to(model.device, model.dtype)
-    answer_ids = row.sequences[0][row.answers[0].start :]
+    )
+    answer_ids = list(row.sequences[0][row.answers[0].start :])
     token_ids = torch.tensor([prompt.input_ids[0].tolist() + answer_ids[:-1]], device=model.device)
     if token_ids.shape[1] + 1 != row.num_tokens:
         raise UserError("The exported processor tokenizes a prompt differently from training.")
-    states = model.model(input_ids=token_ids, pixel_values=prompt.pixel_values).last_hidden_state
-    return _logits(states[0, -len(answer_ids) :], model.lm_head)
+    if is_llava(model.config):
+        pixels = prompt.pixel_values.to(model.device, model.dtype)
+        states, head = model.model(token_ids, pixel_values=pixels)[0], Head(model.lm_head.weight)
+    else:
+        states, head = model.base_model(token_ids)[0], find_head(model)
+    return _logits(states[0, -len(answer_ids) :], head)
 
 
-def _logits(states: Tensor, head: Any) -> Tensor:
+def _logits(states: Tensor, head: Head) -> Tensor:
     """In fp32 and centred. GPT-2's lie near -100, which would swamp both bf16 and any error."""
-    logits = states.float() @ head.weight.float().T
+    logits = head._replace(weight=head.weight.float()).logits(states.float())
     return (logits - logits.mean(-1, keepdim=True)).cpu()

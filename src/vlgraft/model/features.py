@@ -27,7 +27,7 @@ class FeatureStore:
     """`fetch` does the reading and may run ahead on another thread. `features` does the rest."""
 
     def __init__(self, encoder: Encoder, cache_root: Path, budget_gb: float) -> None:
-        self.encoder = encoder
+        self.encoder, self.num_tokens = encoder, encoder.num_tokens
         self._folder = cache_root / encoder.fingerprint()
         self._folder.mkdir(parents=True, exist_ok=True)
         # Ranks fill the cache side by side, so each may use a part of what is free.
@@ -47,7 +47,7 @@ class FeatureStore:
                 features[digest] = known.to(self.encoder.device)
             elif isinstance(item, np.ndarray):
                 pixels[digest] = item
-        digests, batch_size = list(pixels), max(1, PATCHES_PER_BATCH // self.encoder.num_tokens)
+        digests, batch_size = list(pixels), max(1, PATCHES_PER_BATCH // self.num_tokens)
         for start in range(0, len(digests), batch_size):
             batch = digests[start : start + batch_size]
             encoded = self.encoder.encode([pixels[digest] for digest in batch])
@@ -88,6 +88,28 @@ class FeatureStore:
             partial.write_bytes(data)
             partial.replace(self._folder / digest)
             self._room -= len(data)
+
+
+class NoFeatures:
+    """Stands in for the store of a text model, whose rows have no images."""
+
+    num_tokens = 0
+
+    def fetch(self, images: Iterable[ImageFile]) -> Fetched:
+        return {}
+
+    def features(self, fetched: Fetched) -> dict[str, Tensor]:
+        return {}
+
+    def stack(self, features: dict[str, Tensor], images: Sequence[ImageFile]) -> Tensor:
+        return torch.empty(0)
+
+
+Features = FeatureStore | NoFeatures
+
+
+def feature_store(encoder: Encoder | None, cache_root: Path, budget_gb: float) -> Features:
+    return FeatureStore(encoder, cache_root, budget_gb) if encoder else NoFeatures()
 
 
 def _make_room(own_folder: Path, budget: float) -> float:

@@ -1,4 +1,4 @@
-"""The parts of a vision-language model, loaded and ready to train or export."""
+"""The parts of a model, loaded and ready to train or export."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 from vlgraft.config.pretrained import BaseModels
 from vlgraft.data.template import load_tokenizer
 from vlgraft.model.device import DTYPES
+from vlgraft.model.head import Head
 from vlgraft.model.language import load_language_model
 from vlgraft.model.packed import PackedModel
 from vlgraft.model.projector import Projector
@@ -19,31 +20,40 @@ class Graft:
     base_models: BaseModels
     precision: str  # "bf16" or "fp32"
     tokenizer: Any
-    image_processor: Any
-    tower: Any
-    vision_layer: int
-    projector: Projector
     language: Any
+    head: Head
     adapter: Any = None  # PEFT's wrapper around `language`, once that has LoRA layers.
+    # A text model has none of these.
+    image_processor: Any = None
+    tower: Any = None
+    vision_layer: int = 0
+    projector: Any = None
 
     @classmethod
     def from_base_models(
         cls, models: BaseModels, precision: str, device: torch.device, seed: int = 0
     ) -> "Graft":
-        """With a new projector."""
-        layer, tokenizer = models.vision_layer(), load_tokenizer(models.language)
-        language = load_language_model(models.language, tokenizer, DTYPES[precision], device)
-        tower = load_tower(models, DTYPES[precision]).to(device)
-        torch.manual_seed(seed)
-        width = language.get_input_embeddings().embedding_dim
-        projector = Projector(tower.config.hidden_size, width).to(device)
-        processor = load_image_processor(models)
-        return cls(models, precision, tokenizer, processor, tower, layer, projector, language)
+        """With a new projector, if there is an encoder."""
+        has_vision, dtype = models.vision is not None, DTYPES[precision]
+        tokenizer = load_tokenizer(models.language, has_vision)
+        language, head = load_language_model(models.language, tokenizer, dtype, device, has_vision)
+        graft = cls(models, precision, tokenizer, language, head)
+        if has_vision:
+            graft.vision_layer = models.vision_layer()
+            graft.image_processor = load_image_processor(models)
+            graft.tower = load_tower(models, dtype).to(device)
+            torch.manual_seed(seed)
+            width = language.get_input_embeddings().embedding_dim
+            graft.projector = Projector(graft.tower.config.hidden_size, width).to(device)
+        return graft
 
-    def encoder(self) -> Encoder:
+    @property
+    def is_text_only(self) -> bool:
+        return self.tower is None
+
+    def encoder(self) -> Encoder | None:
         """Uses up the tower, so the graft cannot be exported afterwards."""
-        return Encoder(self.tower, self.image_processor, self.vision_layer)
+        return self.tower and Encoder(self.tower, self.image_processor, self.vision_layer)
 
     def packed(self, max_length: int) -> PackedModel:
-        head = self.language.get_output_embeddings()
-        return PackedModel(self.projector, self.language.base_model, head, max_length)
+        return PackedModel(self.projector, self.language.base_model, self.head, max_length)

@@ -1,7 +1,7 @@
-"""Loads a causal language model in the form that stock Llava will run it.
+"""Loads a causal language model in the form in which it will be exported.
 
-Llava turns hidden states into logits with one bare matrix. Whatever else a model does there is
-folded into that matrix before training, so the model that trains is the model that ships.
+Stock Llava turns hidden states into logits with one bare matrix. Whatever else a model does there
+is folded into that matrix before training, so the model that trains is the model that ships.
 """
 
 import math
@@ -18,16 +18,21 @@ from vlgraft.console import say
 from vlgraft.data.template import end_token_id
 from vlgraft.errors import UserError, first_line
 from vlgraft.model.compare import agree
+from vlgraft.model.head import Head, find_head
 from vlgraft.model.weights import load_frozen
 
 VOCABULARY_MULTIPLE = 64  # Tensor cores slow down severalfold on an odd-sized head.
 
 
 def load_language_model(
-    pretrained: Pretrained, tokenizer: Any, dtype: torch.dtype, device: torch.device
-) -> Any:
+    pretrained: Pretrained,
+    tokenizer: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    for_llava: bool = True,
+) -> tuple[Any, Head]:
     config = pretrained.config()
-    with refusing_if_llava_cannot_run(pretrained):
+    with refusing_if_not_exportable(pretrained):
         if config.model_type not in CONFIG_MAPPING:
             raise ValueError("its architecture is not part of transformers")
         if config.get_text_config() is not config:
@@ -35,16 +40,16 @@ def load_language_model(
     if getattr(config, "quantization_config", None):
         raise UserError(f"model.language: {pretrained.source} is quantized. Choose its original.")
     model = load_frozen(pretrained, AutoModelForCausalLM, dtype=dtype)
-    with torch.no_grad(), refusing_if_llava_cannot_run(pretrained):
+    with torch.no_grad(), refusing_if_not_exportable(pretrained):
         _grow_vocabulary(model, len(tokenizer))
         _separate_end_token(model, end_token_id(tokenizer), tokenizer.eos_token_id)
         model.to(device)
-        _make_head_bare(model)
-    return model.requires_grad_(False)
+        head = _make_head_bare(model) if for_llava else find_head(model)
+    return model.requires_grad_(False), head
 
 
 @contextmanager
-def refusing_if_llava_cannot_run(pretrained: Pretrained) -> Iterator[None]:
+def refusing_if_not_exportable(pretrained: Pretrained) -> Iterator[None]:
     """An architecture that does not fit can fail in any way at all, so every error counts."""
     try:
         yield
@@ -52,8 +57,8 @@ def refusing_if_llava_cannot_run(pretrained: Pretrained) -> Iterator[None]:
         raise
     except Exception as error:
         raise UserError(
-            f"model.language: stock Llava cannot run {pretrained.source}, so it could not be "
-            f"exported. Choose another model. The cause: {first_line(error)}"
+            f"model.language: {pretrained.source} could not be exported as a stock model. "
+            f"Choose another. The cause: {first_line(error)}"
         ) from None
 
 
@@ -87,24 +92,20 @@ def _separate_end_token(model: Any, end_id: int, eos_id: int) -> None:
         head[end_id] = head[eos_id] + typical * direction / direction.norm()
 
 
-def _make_head_bare(model: Any) -> None:
+def _make_head_bare(model: Any) -> Head:
     if getattr(model.config, "final_logit_softcapping", None):
         say("Stock Llava does not soft-cap logits, so this model trains and ships without its cap.")
         model.config.final_logit_softcapping = None
     token_ids = torch.arange(4, device=model.device)[None]
-    expected = model(token_ids, use_cache=False).logits.float()
-    head = model.get_output_embeddings()
-
-    def head_logits() -> torch.Tensor:
-        return head(model.base_model(token_ids, use_cache=False)[0]).float()
-
-    scale = float(expected.norm() / head_logits().norm())
-    if head.bias is not None:
-        _fold_bias(model, head)
-    if abs(scale - 1) > 1e-3:
-        head.weight = nn.Parameter(head.weight * scale)
-    if not agree(head_logits(), expected, model.dtype):
+    expected, scale = model(token_ids, use_cache=False).logits, find_head(model).scale
+    layer = model.get_output_embeddings()
+    if layer.bias is not None:
+        _fold_bias(model, layer)
+    if scale != 1:
+        layer.weight = nn.Parameter(layer.weight * scale)
+    if not agree(layer(model.base_model(token_ids, use_cache=False)[0]), expected, model.dtype):
         raise ValueError("its head is more than one matrix")
+    return Head(layer.weight)
 
 
 def _fold_bias(model: Any, head: nn.Linear) -> None:

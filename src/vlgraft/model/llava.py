@@ -1,28 +1,16 @@
-"""A stock `LlavaForConditionalGeneration` and its processor, from a graft or from an export."""
+"""A stock `LlavaForConditionalGeneration` and its processor, from a graft."""
 
 import copy
-from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    AutoModelForImageTextToText,
-    AutoProcessor,
-    GenerationConfig,
-    LlavaConfig,
-    LlavaForConditionalGeneration,
-    LlavaProcessor,
-)
+from transformers import LlavaConfig, LlavaForConditionalGeneration, LlavaProcessor
 
 from vlgraft.data.records import IMAGE_PLACEHOLDER
-from vlgraft.data.template import end_token_id
 from vlgraft.model.compare import agree
 from vlgraft.model.graft import Graft
-from vlgraft.model.language import refusing_if_llava_cannot_run
+from vlgraft.model.language import refusing_if_not_exportable
 from vlgraft.model.vision import num_class_tokens, num_patches
-from vlgraft.model.weights import hide_weight_bars
-
-DEFAULT_MAX_NEW_TOKENS = 256  # transformers would stop after 20.
 
 
 def as_llava(graft: Graft) -> Any:
@@ -48,7 +36,6 @@ def as_llava(graft: Graft) -> Any:
     weights = graft.projector.stock_weights(decoder.dtype)
     llava.model.multi_modal_projector.load_state_dict(weights, assign=True)
     llava.lm_head.weight = head.weight if is_tied else torch.nn.Parameter(head.weight.clone())
-    llava.generation_config = _generation_config(graft)
     return llava.eval()
 
 
@@ -63,26 +50,11 @@ def llava_processor(graft: Graft) -> Any:
     )
 
 
-def load_export(
-    folder: Path, device: torch.device, trust_remote_code: bool = False
-) -> tuple[Any, Any]:
-    """The model and its processor, loaded as any user of transformers would."""
-    hide_weight_bars()
-    model = AutoModelForImageTextToText.from_pretrained(folder).requires_grad_(False)
-    if getattr(model.config.text_config, "attn_logit_softcapping", None):
-        # Some releases of transformers default to SDPA, which drops the cap without a word.
-        model.model.language_model.set_attn_implementation("eager")
-    processor = AutoProcessor.from_pretrained(
-        folder, trust_remote_code=trust_remote_code, backend="pil"
-    )
-    return model.to(device), processor
-
-
 @torch.no_grad()
 def check_exportable(graft: Graft) -> None:
     """Fails before training unless stock Llava generates as the language model itself would."""
     language = graft.language
-    with refusing_if_llava_cannot_run(graft.base_models.language):
+    with refusing_if_not_exportable(graft.base_models.language):
         embed = language.get_input_embeddings()
         # Like the embeddings of an image, these belong to no token.
         prompt = embed(torch.arange(8, device=language.device)[None]).roll(1, dims=-1)
@@ -90,6 +62,7 @@ def check_exportable(graft: Graft) -> None:
             inputs_embeds=prompt,
             max_new_tokens=2,
             eos_token_id=[],
+            pad_token_id=0,
             output_logits=True,
             return_dict_in_generate=True,
         )
@@ -101,18 +74,3 @@ def check_exportable(graft: Graft) -> None:
 
 def _select_strategy(graft: Graft) -> str:
     return "default" if num_class_tokens(graft.tower) else "full"
-
-
-def _generation_config(graft: Graft) -> Any:
-    """Greedy, as `evaluate` scores it. The base model's sampling settings are left behind."""
-    tokenizer = graft.tokenizer
-    inherited = graft.language.generation_config.eos_token_id
-    inherited = inherited if isinstance(inherited, list) else [inherited]
-    special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-    stops = [end_token_id(tokenizer), tokenizer.eos_token_id, *sorted(special & set(inherited))]
-    return GenerationConfig(
-        bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=list(dict.fromkeys(stops)),
-        pad_token_id=tokenizer.pad_token_id,
-        max_new_tokens=DEFAULT_MAX_NEW_TOKENS,
-    )

@@ -65,7 +65,9 @@ def save_adapter(adapter: Any, folder: Path) -> None:
 
 def load_adapter(language: Any, folder: Path) -> Any:
     """Unlike PEFT's loader, this fails unless the file has exactly the adapter's weights."""
-    adapter = peft.get_peft_model(language, peft.LoraConfig.from_pretrained(str(folder)))
+    config = peft.LoraConfig.from_pretrained(str(folder))
+    config.inference_mode = False  # A later stage may go on training it.
+    adapter = peft.get_peft_model(language, config)
     path = folder / "adapter_model.safetensors"
     weights = load_file(path)
     expected = peft.get_peft_model_state_dict(adapter, save_embedding_layers=False)

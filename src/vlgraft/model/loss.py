@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlgraft.model.head import Head
+
 LOGITS_PER_CHUNK = 2**26  # 256 MB in fp32, whatever the vocabulary and the number of targets.
 
 
-def target_losses(hidden: Tensor, head: Tensor, targets: Tensor, compiled: bool = False) -> Tensor:
-    """[targets, width], a frozen [vocabulary, width] head, [targets] -> [targets] in fp32."""
-    if head.requires_grad:
+def target_losses(hidden: Tensor, head: Head, targets: Tensor, compiled: bool = False) -> Tensor:
+    """[targets, width], [targets] -> [targets] in fp32."""
+    if head.weight.requires_grad:
         raise ValueError("The chunked loss computes no gradient for the head.")
     chunk_loss = _compiled_chunk_loss() if compiled else _chunk_loss
-    return _ChunkedCrossEntropy.apply(hidden.to(head.dtype), head, targets, chunk_loss)
+    return _ChunkedCrossEntropy.apply(hidden.to(head.weight.dtype), head, targets, chunk_loss)
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -23,9 +25,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, chunk_loss: Callable[..., Any]
+        ctx: Any, hidden: Tensor, head: Head, targets: Tensor, chunk_loss: Callable[..., Any]
     ) -> Tensor:
-        size = max(1, LOGITS_PER_CHUNK // len(head))
+        size = max(1, LOGITS_PER_CHUNK // len(head.weight))
         chunks = [
             chunk_loss(states, head, ids, ctx.needs_input_grad[0])
             for states, ids in zip(hidden.split(size), targets.split(size), strict=True)
@@ -41,15 +43,20 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
 
 def _chunk_loss(
-    hidden: Tensor, head: Tensor, targets: Tensor, with_gradient: bool
+    hidden: Tensor, head: Head, targets: Tensor, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
-    log_probabilities = (hidden @ head.T).float().log_softmax(-1)
+    logits = head.logits(hidden)
+    log_probabilities = logits.log_softmax(-1)
     losses = -log_probabilities.gather(1, targets[:, None])[:, 0]
     if not with_gradient:
         return losses, None
-    is_target = torch.arange(len(head), device=head.device) == targets[:, None]
+    slope = 1 - (logits / head.cap).square() if head.cap else None
+    del logits
+    is_target = torch.arange(len(head.weight), device=targets.device) == targets[:, None]
     probabilities = log_probabilities.exp_()
-    return losses, torch.where(is_target, probabilities - 1, probabilities).to(head.dtype) @ head
+    gradient = torch.where(is_target, probabilities - 1, probabilities)
+    gradient = gradient if slope is None else gradient * slope
+    return losses, gradient.to(head.weight.dtype) @ head.weight * head.scale
 
 
 @cache

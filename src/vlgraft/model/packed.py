@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from vlgraft.data.packs import Pack, PackShape
 from vlgraft.model.attention import Tree, enable_tree_attention, hidden_states
+from vlgraft.model.head import Head
 from vlgraft.model.loss import target_losses
 from vlgraft.model.weights import layer_stack
 
@@ -20,7 +21,7 @@ DENSE_PACK_LENGTH = 1024
 class PackedModel(nn.Module):
     """Frozen weights may be bf16. Trained ones stay fp32, so that small updates are not lost."""
 
-    def __init__(self, projector: nn.Module, decoder: Any, head: nn.Module, max_length: int):
+    def __init__(self, projector: nn.Module | None, decoder: Any, head: Head, max_length: int):
         super().__init__()
         self.projector, self.decoder, self.head = projector, decoder, head
         self.shares_packs = enable_tree_attention(decoder, max_length)
@@ -44,8 +45,7 @@ class PackedModel(nn.Module):
     def forward(self, pack: Pack, features: Tensor) -> Tensor:
         """The summed loss of each row's targets in this pack: [rows]."""
         hidden = self.target_states(pack, features)
-        head = self.head.get_parameter("weight")
-        losses = target_losses(hidden, head, self._tensor(pack.target_ids), self.compiled)
+        losses = target_losses(hidden, self.head, self._tensor(pack.target_ids), self.compiled)
         return losses.new_zeros(pack.num_rows).index_add(0, self._tensor(pack.target_rows), losses)
 
     def target_states(self, pack: Pack, features: Tensor) -> Tensor:
@@ -55,8 +55,9 @@ class PackedModel(nn.Module):
         is_bf16 = embeddings.dtype == torch.bfloat16
         with torch.autocast(embeddings.device.type, torch.bfloat16, enabled=is_bf16):
             # The projector runs on a pack with no images too, so that it always has a gradient.
-            patches = self.projector(features).to(embeddings.dtype)
-            embeddings = embeddings.index_copy(0, self._tensor(pack.image_slots), patches)
+            if self.projector is not None:
+                patches = self.projector(features).to(embeddings.dtype)
+                embeddings = embeddings.index_copy(0, self._tensor(pack.image_slots), patches)
             return hidden_states(self.decoder, embeddings, tree)[self._tensor(pack.target_slots)]
 
     def _tensor(self, array: np.ndarray) -> Tensor:

@@ -17,6 +17,7 @@ from vlgraft.model.weights import layer_stack, load_frozen
 
 
 def load_tower(models: BaseModels, dtype: torch.dtype) -> Any:
+    assert models.vision
     config = models.vision_config()
     if hasattr(config, "vision_use_head"):
         config.vision_use_head = False

@@ -10,12 +10,12 @@ from datasets import Dataset
 from vlgraft.config.schema import Hardware, TrainSettings
 from vlgraft.console import say
 from vlgraft.data.packs import PackShape, PrefixTree
-from vlgraft.data.rows import longest_sequence, read_rows
-from vlgraft.data.steps import plan_steps
+from vlgraft.data.rows import longest_input, read_rows
+from vlgraft.data.steps import plan_dataset
 from vlgraft.errors import UserError
 from vlgraft.launch import num_ranks, rank
 from vlgraft.model.batches import load_batches
-from vlgraft.model.features import FeatureStore
+from vlgraft.model.features import feature_store
 from vlgraft.model.graft import Graft
 from vlgraft.train.engine import adamw, start_engine
 from vlgraft.train.loop import StepResult, train
@@ -40,10 +40,8 @@ class Training:
     ) -> None:
         self._graft, self._dataset = graft, dataset
         self._settings, self._hardware = settings, hardware
-        groups, lengths = (dataset.data[name].to_numpy() for name in ("image_group", "num_tokens"))
-        self.steps = plan_steps(groups, lengths, settings, seed)
-        encoder = graft.encoder()
-        self._store = FeatureStore(encoder, feature_cache, hardware.feature_cache_gb)
+        self.steps = plan_dataset(dataset, settings, seed)
+        self._store = feature_store(graft.encoder(), feature_cache, hardware.feature_cache_gb)
 
     def _calibrate_projector(self) -> None:
         """Standardises a new projector's input on the first images that training will see."""
@@ -61,10 +59,10 @@ class Training:
 
     def run(self) -> Iterator[StepResult]:
         """Sets everything up, and returns the loop."""
-        if not self._graft.projector.is_calibrated:
+        if not self._graft.is_text_only and not self._graft.projector.is_calibrated:
             self._calibrate_projector()
         hardware = self._hardware
-        model = self._graft.packed(longest_sequence(self._dataset))
+        model = self._graft.packed(longest_input(self._dataset))
         shape = model.dense_shape(hardware.pack_length)
         if not model.shares_packs:
             say("This language model cannot be packed exactly, so rows run one at a time.")
@@ -83,11 +81,11 @@ class Training:
     def _compiled_shape(self, limit: int) -> PackShape:
         sample = np.linspace(0, len(self.steps) - 1, NUM_SIZING_STEPS).astype(int)
         trees = (
-            PrefixTree(read_rows(self._dataset, self.steps[index]), self._store.encoder.num_tokens)
+            PrefixTree(read_rows(self._dataset, self.steps[index]), self._store.num_tokens)
             for index in set(sample)
         )
         sizes = [tree.num_tokens / num_ranks() for tree in trees]
-        return compiled_shape(sizes, longest_sequence(self._dataset), limit)
+        return compiled_shape(sizes, longest_input(self._dataset), limit)
 
 
 def _explaining_memory(steps: Iterator[StepResult], shape: PackShape) -> Iterator[StepResult]:

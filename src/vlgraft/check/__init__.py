@@ -1,0 +1,1 @@
+"""`vlgraft check`: what training would see of a source."""

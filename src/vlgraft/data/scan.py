@@ -1,0 +1,163 @@
+"""Streams a source's files into chunks of records: read, sample, then parse in workers."""
+
+import posixpath
+import random
+from collections import Counter, deque
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vlgraft.config.schema import SourceSettings
+from vlgraft.console import progress
+from vlgraft.data.catalog import Chunk, Summary
+from vlgraft.data.formats.columns import Columns, plain_name
+from vlgraft.data.formats.rows import RowParser
+from vlgraft.data.passages import CHARACTERS
+from vlgraft.data.readers.files import FileReader
+from vlgraft.data.readers.folders import Entry
+from vlgraft.data.readers.raw import RawRow, WholeFile
+from vlgraft.data.records import (
+    Origin,
+    Passage,
+    Record,
+    Rejection,
+    Remark,
+    TokenPassage,
+    UnusableRow,
+)
+from vlgraft.data.sampling import Sampler
+from vlgraft.data.storage.files import is_remote
+from vlgraft.data.storage.store import Store
+from vlgraft.data.workers import in_workers
+from vlgraft.errors import UserError
+
+ROWS_PER_CHUNK = 2000
+BYTES_PER_CHUNK = 2**21
+
+# With a limit, a remote source is read from several files at once, and only this far.
+NUM_STREAMS = 8
+STREAMED_ROWS_PER_KEPT = 4
+LEAST_STREAMED_BYTES = 32 * 2**20
+
+Item = tuple[Origin, Any, str]  # With a row's fields or a passage, and the kind of its file.
+
+
+class Parsed(NamedTuple):
+    chunk: Chunk
+    formats: Counter[str]
+    columns: set[str]
+
+
+class Scan:
+    def __init__(
+        self, settings: SourceSettings, entries: list[Entry], store: Store, seed: int, cache: Path
+    ) -> None:
+        self._settings, self._entries, self._store = settings, entries, store
+        self._columns = Columns(settings.columns)
+        self._parser = RowParser(self._columns, settings.prompt, cache)
+        self._sampler = Sampler(settings.fraction, settings.limit, seed)
+        self._streamed = bool(settings.limit) and is_remote(entries[0].file.location)
+        if self._streamed:
+            self._entries = random.Random(seed).sample(entries, len(entries))
+        images = settings.images
+        self._images = images if not images or is_remote(images) else str(Path(images).expanduser())
+
+    def chunks(self, summary: Summary, num_workers: int | None) -> Iterator[Chunk]:
+        """Also fills in the summary."""
+        if not self._streamed:
+            self._store.download_all([entry.file for entry in self._entries])
+        formats, columns = Counter[str](), set[str]()
+        for parsed in in_workers(self._parse, _batched(self._items(summary)), num_workers):
+            formats += parsed.formats
+            columns |= parsed.columns
+            yield parsed.chunk
+        summary.formats = dict(formats.most_common())
+        summary.sample = self._sampler.reservoir if self._settings.limit else None
+        for purpose, name in self._columns.mapped.items():
+            if name not in columns:
+                found = ", ".join(sorted(columns)[:20]) or "none"
+                raise UserError(
+                    f'{self._settings.source} has no column "{name}" to be its {purpose}. '
+                    f"It has {found}."
+                )
+
+    def _items(self, summary: Summary) -> Iterator[tuple[Item, int]]:
+        """The sampled rows, each with its size."""
+        reader = FileReader(self._store, self._columns, self._streamed)
+        width = NUM_STREAMS if self._streamed else 1
+        enough = STREAMED_ROWS_PER_KEPT * (self._settings.limit or 0)
+        num_bytes = 0
+        with (
+            closing(_in_turns(reader, self._entries, width)) as rows,
+            progress(rows, f"Reading {self._settings.source}", "rows", delay=1) as bar,
+        ):
+            for index, (name, row, (fields, size, container)) in enumerate(bar):
+                if self._sampler.admits(index):
+                    origin = Origin(index, name, row)
+                    if isinstance(fields, WholeFile):
+                        kind = f"{fields.format} in {container}"
+                        yield from (((origin, x, kind), CHARACTERS) for x in fields.read(origin))
+                    else:
+                        yield (origin, fields, container), size
+                num_bytes += size
+                if (
+                    self._streamed
+                    and num_bytes >= LEAST_STREAMED_BYTES
+                    and self._sampler.num_candidates >= enough
+                ):
+                    reason = f"it is streamed, and sampled from the first {index + 1:,} rows read"
+                    summary.remarks.append(Remark(self._settings.source, None, reason))
+                    return
+
+    def _parse(self, items: list[Item]) -> Parsed:
+        records: list[Record] = []
+        formats, columns = Counter[str](), set[str]()
+        file = folder = ""
+        for origin, fields, container in items:
+            if isinstance(fields, Passage | TokenPassage):
+                records.append(fields)
+                formats[container] += fields.number == 0
+                continue
+            if origin.file != file:
+                file, folder = origin.file, self._images or posixpath.dirname(origin.file)
+            try:
+                if isinstance(fields, UnusableRow):
+                    raise fields
+                columns.update(fields if isinstance(fields, dict) else ())
+                name, parsed = self._parser.parse(fields, origin, folder)
+            except UnusableRow as error:
+                records.append(Rejection(origin, str(error).encode(errors="replace").decode()))
+            else:
+                records += parsed
+                formats[f"{name} in {container}"] += 1
+        return Parsed(Chunk.of(records), formats, set(map(plain_name, columns)))
+
+
+def _in_turns(
+    reader: FileReader, entries: Iterable[Entry], width: int
+) -> Generator[tuple[str, int, RawRow], None, None]:
+    """A row from each of `width` open files in turn, with its file and its place there."""
+    waiting = ((entry.file.location, enumerate(reader.rows(entry))) for entry in entries)
+    active = deque(islice(waiting, width))
+    while active:
+        name, rows = active[0]
+        if numbered := next(rows, None):
+            yield name, *numbered
+            active.rotate(-1)
+        else:
+            active.popleft()
+            active.extend(islice(waiting, 1))
+
+
+def _batched(items: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:
+    batch, num_bytes = [], 0
+    for item, size in items:
+        batch.append(item)
+        num_bytes += size
+        if len(batch) == ROWS_PER_CHUNK or num_bytes >= BYTES_PER_CHUNK:
+            yield batch
+            batch, num_bytes = [], 0
+    if batch:
+        yield batch
