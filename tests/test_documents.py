@@ -76,7 +76,7 @@ def test_document_in_each_format_has_the_windows_of_its_tokens(tmp_path, prepare
     ids = [*words.encode(text), words.eos_token_id]
     (tmp_path / "a.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(text.encode()))
-    row = {"text": text, "url": "http://example.invalid/a.jpg"}
+    row = {"text": text, "url": "http://example.invalid/a.html"}
     (tmp_path / "a.json.gz").write_bytes(gzip.compress(json.dumps(row).encode()))
     pd.DataFrame([{"content": text, "path": "a.py"}]).to_parquet(tmp_path / "a.parquet")
     np.save(tmp_path / "a.npy", np.array(ids, np.uint16))

@@ -71,6 +71,11 @@ ROWS = {
         "completion": [assistant(text)],
         "image": name,
     },
+    "part and marker": lambda name, text: [
+        user([{"type": "image", "image": name}, {"type": "text", "text": f"<image>\n{PROMPT}"}]),
+        assistant(text),
+    ],
+    "caption with its prompt": lambda name, text: {"image": name, "caption": text, "prompt": "x"},
     "caption": lambda name, text: {"image": name, "caption": f"{text}\n"},
 }
 
@@ -96,6 +101,13 @@ def write_file(path):
         images = [{"id": i, "file_name": name} for i, (name, _) in enumerate(PAIRS)]
         notes = [{"id": 9, "image_id": i, "caption": text} for i, (_, text) in enumerate(PAIRS)]
         path.write_text(json.dumps({"info": {}, "images": images[::-1], "annotations": notes}))
+    elif path.name == "karpathy.json":
+        images = [{"filename": name, "sentences": [{"raw": text}]} for name, text in PAIRS]
+        path.write_text(json.dumps({"images": images, "dataset": "flickr"}))
+    elif path.name == "img2dataset.parquet":
+        pictures = [Path(name).read_bytes() for name, _ in PAIRS]
+        rows = {"url": "https://example.invalid/a", "caption": frame.text, "jpg": pictures}
+        pd.DataFrame(rows).to_parquet(path)
     elif path.name == "metadata_csv":
         frame.to_csv(path / "pictures/metadata.csv", index=False)
     elif path.name == "metadata_parquet":
@@ -125,6 +137,7 @@ def write_file(path):
 
 
 FILES = [
+    *("karpathy.json", "img2dataset.parquet"),
     *("rows.csv", "rows.tsv", "rows.jsonl.gz", "coco.json", "rows.tar", "rows.tar.gz"),
     *("metadata_csv", "metadata_parquet", "beside", "cauldron.parquet", "saved_to_disk"),
 ]
@@ -253,6 +266,13 @@ def test_context_choices_labels_and_many_captions_are_not_dropped(tmp_path):
         ({"question": "Q", "answer": "4", "solution": "2 + 2"}, 'both "answer" and "solution"'),
         ({"question": "Q", "choices": ["x", "y"], "answer": 1}, "from 0 or from 1"),
         ({"question": "Q", "answer": float("nan")}, "no answer"),
+        ({"question": "2 + 2", "choices": ["1", "2", "3", "4"], "answer": 3}, "from 0 or from 1"),
+        ({"instruction": "Primes?", "output": [2, 3, 5]}, "is a list"),
+        ({"URL": "https://example.invalid/a.jpg?s=1", "TEXT": "A cat"}, "it is a URL"),
+        (tiny.row("Q", "A") | {"kto_tag": False}, "marked as a bad answer"),
+        (tiny.row("Q", "A", "Q") | {"chosen": "B", "rejected": "C"}, "preference pair"),
+        (tiny.row("Picture 1: <img>a.png</img>", "A"), "<img> tags"),
+        (tiny.row("Where?", "<bbox>") | {"objects": {"bbox": [[1, 2]]}}, "<bbox> placeholders"),
         ({"q": "Q", "answer": "A"}, "no question"),
         ({"caption": "A wren."}, "a caption but no image"),
         ({"photo": "a.png", "text": "A wren."}, '"photo" names one'),

@@ -7,8 +7,11 @@ import json
 import random
 import tarfile
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
+from pyarrow import feather
 
 import tiny
 from helpers import Read, three_pictures
@@ -120,6 +123,37 @@ def test_quotes_in_a_tsv_that_a_script_wrote_are_text(saved):
     rows = [("a.png", '"Stop" sign'), ("b.png", '"Unclosed'), ("c.png", 'Six feet 2"')]
     text = "".join(f"{name}\t{caption}\n" for name, caption in [HEADER, *rows])
     assert captions(saved("rows.tsv", text)) == rows
+
+
+def test_column_names_in_a_cell_or_in_prose_are_no_header(saved):
+    rows = [["q1", "a1"], ["A table?", "Here:\n| Prompt | Context | Response |\n| a | b | c |"]]
+    assert saved("rows.csv", table([("question", "answer"), *rows])).texts() == rows
+    bare = [("a.png", "A poster"), ("b.png", "poster , text , image , font")]
+    assert captions(saved("rows.tsv", table(bare, delimiter="\t"))) == bare
+    for prose in (
+        "Notes\nWe log the time, question, answer, and score.\n",
+        "Keys: a, text, image\nx",
+    ):
+        assert [each.text for each in saved("notes.txt", prose).records] == [prose]
+    with pytest.raises(UserError, match="no header"):
+        saved("rows.csv", "en,fr\ncat,chat\ntext,texte\nbird,oiseau")
+
+
+def test_skipped_titles_are_noted(saved):
+    (remark,) = saved("rows.csv", SPREADSHEETS["title"]).source.catalog.summary.remarks
+    assert "above its header, on line 4" in remark.reason
+
+
+def test_lists_and_empty_cells_as_pandas_writes_them(saved, tmp_path):
+    both = ["A man's dog", "A cat"]
+    frame = pd.DataFrame({"image": ["a.png"] * 2, "caption": [both, np.array(both)]})
+    assert [text for _, text in captions(saved("rows.csv", frame.to_csv()))] == both * 2
+    row = tiny.row("Q", "A") | dict.fromkeys(("system", "image", "video"), float("nan"))
+    source = saved("rows.jsonl", json.dumps(row) + '\n{"text": NaN}')
+    assert (source.texts(), len(source.rejections)) == ([["Q", "A"]], 1)
+    columns = {"answer": pa.array([0.1], pa.float32()), "at": pa.array([2**60], pa.timestamp("us"))}
+    feather.write_feather(pa.table({"question": ["Q"], **columns}), tmp_path / "rows.arrow")
+    assert Read(tmp_path / "rows.arrow", tmp_path / "cache").texts() == [["Q", "0.1"]]
 
 
 def test_unquoted_separator_in_a_cell_is_not_cut_off(saved):

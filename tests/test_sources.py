@@ -47,7 +47,9 @@ def test_glob_of_source_files_reads_them_as_documents(tmp_path):
     assert [each.text for each in source.records] == ["a = 1\n", "b = 2\n"]
 
 
-@pytest.mark.parametrize("layout", ["{}.jsonl", "{}/rows.jsonl", "data/{}-00000-of-00001.jsonl"])
+@pytest.mark.parametrize(
+    "layout", ["{}.jsonl", "en/{}2017/rows.jsonl", "data/{}-00000-of-00001.jsonl", "qa_{}_v2.json"]
+)
 def test_folder_with_splits_never_trains_on_its_test_file(tmp_path, layout):
     for split in ("train", "val", "test"):
         numbered(tmp_path / "rows" / layout.format(split), 1, split)
@@ -56,19 +58,32 @@ def test_folder_with_splits_never_trains_on_its_test_file(tmp_path, layout):
     def found(stage, **options):
         settings = Settings(data={stage: {"source": str(tmp_path / "rows"), **options}})
         source = reader.read(stage, *settings.data.sources(stage))
-        assert "leaves out 2 file(s)" in source.catalog.summary.remarks[0].reason
+        assert ["1 file(s) of" in x.reason for x in source.catalog.summary.remarks] == [True] * 2
         return [record.turns[0].text for record in source.catalog.records(0)]
 
     assert (found("finetune"), found("test")) == (["train 0"], ["test 0"])
     assert found("test", split="validation") == ["val 0"]
 
 
+def test_only_names_that_mean_a_split_are_taken_for_one(tmp_path):
+    for name in ("driving-test", "night-train", "moby", "dev_tools/a", "test"):
+        numbered(tmp_path / f"rows/{name}.jsonl", 1, name)
+    for name in ("more.jsonl.zst", "notes.md"):
+        (tmp_path / "rows" / name).write_text("x")
+    source = Read(tmp_path / "rows", tmp_path / "cache")
+    assert questions(source) == ["dev_tools/a 0", "driving-test 0", "moby 0", "night-train 0"]
+    notes = "\n".join(map(str, source.source.catalog.summary.remarks))
+    assert all(each in notes for each in ("of test split", "more.jsonl.zst: ", "notes.md: "))
+
+
 def test_files_left_out_of_a_caption_folder_are_listed(tmp_path):
     three_pictures(folder := tmp_path / "stamps")
     for name in ("a.txt", "b.png.txt", "drawing.txt", "drawing.svg", "lost.txt", "a.ogg"):
         (folder / name).write_text(name)
+    for name in ("license", "test"):
+        tiny.picture(folder / f"{name}.png", 0).with_suffix(".txt").write_text(name)
     source = Read(folder, tmp_path / "cache")
-    assert [answer for _, answer in source.texts()] == ["a.txt", "b.png.txt"]
+    assert [answer for _, answer in source.texts()] == ["a.txt", "b.png.txt", "license", "test"]
     assert [str(x).removeprefix(f"{folder}/") for x in source.source.catalog.summary.remarks] == [
         "c.png: it has no .txt beside it",
         "drawing.txt: its image is an SVG",

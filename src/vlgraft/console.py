@@ -1,5 +1,6 @@
 """What a person sees in the terminal. Of several ranks, only the first reports progress."""
 
+import io
 import re
 import shutil
 import sys
@@ -55,6 +56,8 @@ def progress(
 
 @contextmanager
 def user_errors_as_messages() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack the characters of the data.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except UserError as error:

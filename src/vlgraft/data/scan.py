@@ -5,7 +5,7 @@ import random
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,11 +86,21 @@ class Scan:
     def _items(self, summary: Summary) -> Iterator[tuple[Item, int]]:
         """The sampled rows, each with its size."""
         reader = FileReader(self._store, self._columns, self._streamed)
+
+        def numbered(entry: Entry) -> Iterator[tuple[str, int, RawRow]]:
+            numbers = count()
+            for row in reader.rows(entry):
+                if isinstance(row.fields, Remark):
+                    summary.remarks.append(row.fields)
+                else:
+                    yield entry.file.location, next(numbers), row
+
+        files = map(numbered, self._entries)
         width = NUM_STREAMS if self._streamed else 1
         enough = STREAMED_ROWS_PER_KEPT * (self._settings.limit or 0)
         num_bytes = 0
         with (
-            closing(_in_turns(reader, self._entries, width)) as rows,
+            closing(_in_turns(files, width)) as rows,
             progress(rows, f"Reading {self._settings.source}", "rows", delay=1) as bar,
         ):
             for index, (name, row, (fields, size, container)) in enumerate(bar):
@@ -135,20 +145,16 @@ class Scan:
         return Parsed(Chunk.of(records), formats, set(map(plain_name, columns)))
 
 
-def _in_turns(
-    reader: FileReader, entries: Iterable[Entry], width: int
-) -> Generator[tuple[str, int, RawRow], None, None]:
-    """A row from each of `width` open files in turn, with its file and its place there."""
-    waiting = ((entry.file.location, enumerate(reader.rows(entry))) for entry in entries)
-    active = deque(islice(waiting, width))
+def _in_turns(files: Iterator[Iterator[Any]], width: int) -> Generator[Any, None, None]:
+    """A row from each of `width` open files in turn."""
+    active = deque(islice(files, width))
     while active:
-        name, rows = active[0]
-        if numbered := next(rows, None):
-            yield name, *numbered
+        if row := next(active[0], None):
+            yield row
             active.rotate(-1)
         else:
             active.popleft()
-            active.extend(islice(waiting, 1))
+            active.extend(islice(files, 1))
 
 
 def _batched(items: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:

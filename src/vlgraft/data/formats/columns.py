@@ -1,5 +1,6 @@
 """Finds out which column of a row holds what."""
 
+import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
@@ -18,8 +19,20 @@ USUAL_NAMES: dict[str, tuple[str, ...]] = {
     "tools": ("tools", "functions"),
     "caption": ("caption", "captions", "sentences"),
     "text": ("text", "content", "document", "txt"),
-    "image": ("image", "images", "img", "image_path", "image_paths", "image_file", "image_url"),
-    "media": ("video", "videos", "audio", "audios"),
+    "image": (
+        "image",
+        "images",
+        "img",
+        "image_path",
+        "image_paths",
+        "image_file",
+        "file_names",
+        "jpg",
+        "png",
+        "webp",
+        "image_url",
+    ),
+    "media": ("video", "videos", "video_path", "audio", "audios", "audio_path"),
 }
 # These name an image only if their value looks like one. A source file has a `path` too.
 FILE_COLUMNS = ("file_name", "filename", "file", "filepath", "file_path", "path", "image_name")
@@ -35,7 +48,11 @@ def plain_keys(row: Any) -> dict[str, Any]:
     """Nulls are left out, as a table has them wherever a JSON object would have no key."""
     if not isinstance(row, dict):
         raise UnusableRow("a row or turn is not a JSON object")
-    return {plain_name(key): value for key, value in row.items() if value is not None}
+    return {plain_name(key): value for key, value in row.items() if not _is_null(value)}
+
+
+def _is_null(value: Any) -> bool:
+    return value is None or (type(value) is float and math.isnan(value))
 
 
 def names_a_picture(value: Any) -> bool:
@@ -79,14 +96,27 @@ class Columns:
         for name, value in fields.items():
             if purpose := self._purposes.get(name):
                 if purpose in found:
+                    if purpose in ("question", "context", "answer") and self._has_messages(fields):
+                        continue
                     name, value = _one_of_two(purpose, found[purpose], (name, value))
                 found[purpose] = name, value
         if "image" not in found and "image" not in self.mapped:
-            urls = ("url",) if "caption" in found else ()
+            urls = ("url",) if "caption" in found or _is_web_caption(fields) else ()
             for name in (*FILE_COLUMNS, "image_id", *urls):
                 if name in fields and (name in urls or names_a_picture(fields[name])):
                     return found | {"image": (name, fields[name])}
         return found
+
+    def _has_messages(self, fields: dict[str, Any]) -> bool:
+        return any(self._purposes.get(name) == "messages" and fields[name] for name in fields)
+
+
+def _is_web_caption(fields: dict[str, Any]) -> bool:
+    """LAION's rows have a `url` and a `text`, but so have C4's."""
+    url = fields.get("url")
+    return isinstance(url, str) and (
+        names_a_picture(url.partition("?")[0]) or "width" in fields or "similarity" in fields
+    )
 
 
 def _one_of_two(purpose: str, *columns: tuple[str, Any]) -> tuple[str, Any]:

@@ -6,10 +6,11 @@ from vlgraft.data.formats.columns import plain_keys, plain_name
 from vlgraft.data.formats.values import as_json, as_list, as_text, unpacked
 from vlgraft.data.records import IMAGE_PLACEHOLDER, Role, Turn, UnusableRow
 
+CALLERS = ("function_call", "tool_call")  # These have the call in place of the text.
 ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", *CALLERS), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "tool_response", "ipython"), "tool"),
 }
 SPEAKER_KEYS = ("role", "from", "speaker")
@@ -38,8 +39,11 @@ def read_messages(messages: Any) -> tuple[list[Turn], list[Any]]:
                 turns.append(text_turn(ROLES[speaker], content))
                 continue
         fields = plain_keys(message)
-        if "user" in fields and "assistant" in fields:  # The Cauldron's pairs.
-            turns += [text_turn(role, fields[role]) for role in ("user", "assistant")]
+        if "assistant" in fields:  # A pair, as The Cauldron has them.
+            question = fields.get("user", fields.get("human"))
+            if question is None:
+                raise UnusableRow("an answer has no question")
+            turns += [text_turn("user", question), text_turn("assistant", fields["assistant"])]
         else:
             turns.append(_turn(fields, images))
     return turns, images
@@ -85,7 +89,7 @@ def _turn(fields: dict[str, Any], images: list[Any]) -> Turn:
         raise UnusableRow('a turn lacks "from" or "value", or else "role" or "content"')
     if role is None:
         raise UnusableRow(f"the speaker {speaker!r} is not one of {', '.join(ROLES)}")
-    if plain_name(speaker) == "function_call":  # ShareGPT has the call in place of the text.
+    if plain_name(speaker) in CALLERS:
         calls, content = content, None
 
     extras: dict[str, Any] = {}
@@ -102,6 +106,8 @@ def _turn(fields: dict[str, Any], images: list[Any]) -> Turn:
     if own_images := fields.get("images") or fields.get("image"):  # As Ollama has them.
         images[len(images) - len(parts) + 1 : len(images) - len(parts) + 1] = as_list(own_images)
         parts = ("",) * len(as_list(own_images)) + parts
+    if 0 < (text := "".join(parts)).count(IMAGE_PLACEHOLDER) == len(parts) - 1:
+        parts = tuple(text.split(IMAGE_PLACEHOLDER))  # The text marks the same images again.
     if len(parts) > 1 and role != "user":
         raise UnusableRow(f"a turn of the {role} has an image, and only the user's can")
     is_answer = role == "assistant" and not any(

@@ -4,10 +4,14 @@ import ast
 import datetime
 import decimal
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
 from vlgraft.data.records import UnusableRow
+
+STRING = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "'\"")
+LIST_OF_STRINGS = re.compile(rf"\s*\[(?:\s*(?:{STRING})\s*+,?)+\]\s*")
 
 
 class Number(str):
@@ -16,9 +20,12 @@ class Number(str):
     __slots__ = ()
 
 
-# Not strict, because people paste tabs into strings.
+# Not strict, because people paste tabs into strings. pandas writes an empty cell as NaN.
 DECODER = json.JSONDecoder(
-    parse_int=Number, parse_float=Number, parse_constant=Number, strict=False
+    parse_int=Number,
+    parse_float=Number,
+    parse_constant=lambda name: None if name == "NaN" else Number(name),
+    strict=False,
 )
 
 
@@ -34,8 +41,6 @@ def as_text(value: Any) -> str:
     if isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, Number | int | float | decimal.Decimal | datetime.date | datetime.time):
-        if str(value).lower() == "nan":  # How pandas writes an empty cell.
-            return ""
         return str(value)
     raise UnusableRow("it holds a list or an object instead of text")
 
@@ -47,8 +52,9 @@ def unpacked(value: Any) -> Any:
             return DECODER.decode(value)
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             # NumPy prints a list without commas, which Python would read as one long string.
-            if "' '" not in value and "'\n '" not in value:
-                return ast.literal_eval(value)
+            if LIST_OF_STRINGS.fullmatch(value):
+                return list(map(ast.literal_eval, re.findall(STRING, value)))
+            return ast.literal_eval(value)
         raise UnusableRow(f"a cell that starts with {value[:20]!r} is not valid JSON")
     return value
 

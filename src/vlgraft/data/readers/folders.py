@@ -2,28 +2,22 @@
 
 import posixpath
 import re
+from collections import Counter
 from typing import NamedTuple
 
 from vlgraft.data.images import PICTURE_SUFFIXES
+from vlgraft.data.readers.splits import of_split
 from vlgraft.data.records import Remark
 from vlgraft.data.storage.files import File, Listing
-from vlgraft.errors import UserError
 
 ROW_SUFFIXES = (".arrow", ".csv", ".json", ".jsonl", ".ndjson", ".npy", ".parquet", ".tar", ".tsv")
 TEXT_SUFFIXES = (".txt", ".text", ".md")
 # What archivers, spreadsheets and `datasets` leave beside the data.
 CLUTTER = re.compile(
-    r"(?:^|/)(?:\.[^/]|~\$|__MACOSX/)|(?:^|/)(?:(?:readme|licen[cs]e|copying)(?:\.\w+)?"
-    r"|state\.json|dataset_(?:dict|infos?)\.json|cache-\w+\.arrow|\d+_stats\.json)$",
-    re.IGNORECASE,
+    r"(?:^|/)(?:\.[^/]|~\$|__MACOSX/"
+    r"|(?:state\.json|dataset_(?:dict|infos?)\.json|cache-\w+\.arrow|\d+_stats\.json)$)"
 )
-SPLIT_WORDS = {
-    "train": "train",
-    "training": "train",
-    "test": "test",
-    "testing": "test",
-    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
-}
+ABOUT_THE_DATA = ("readme", "license", "licence", "copying")
 
 
 class Entry(NamedTuple):
@@ -39,33 +33,57 @@ def suffix_of(location: str) -> str:
 
 def choose_files(listing: Listing, splits: list[str]) -> tuple[list[Entry], list[Remark]]:
     """The files to read, and why others that might have held rows are left out."""
-    files, remarks = listing.files, list[Remark]()
-    if listing.folder:
-        start = len(listing.folder.rstrip("/")) + 1
-        files = [file for file in files if not CLUTTER.search(file.location[start:])]
-        files, remarks = _of_split(files, listing.folder, splits)
-    elif len(files) == 1:
-        return [Entry(files[0])], []
+    if len(listing.files) == 1 and not listing.folder:
+        return [Entry(listing.files[0])], []
+    pictures = _having(listing.files, *PICTURE_SUFFIXES)
+    pictured = {*map(_stem, pictures), *(each.location for each in pictures)}
+    files, remarks = (
+        _of_folder(listing, pictured, splits) if listing.folder else (listing.files, [])
+    )
+    tables, texts = _having(files, *ROW_SUFFIXES), _having(files, *TEXT_SUFFIXES)
+    pictures = _having(files, *PICTURE_SUFFIXES)
+    others = sorted({*files} - {*tables, *texts, *pictures})
 
-    def having(*suffixes: str) -> list[File]:
-        return [file for file in files if suffix_of(file.location) in suffixes]
-
-    tables, texts, pictures = having(*ROW_SUFFIXES), having(".txt"), having(*PICTURE_SUFFIXES)
-    metadata = [file for file in tables if _stem(file).lower().rpartition("/")[2] == "metadata"]
-    if not metadata and not {*map(_stem, pictures)}.isdisjoint(map(_stem, texts)):
-        entries, unpaired = _pairs(pictures, texts, having(".svg"))
+    metadata = [file for file in tables if _name(file) == "metadata"]
+    if not metadata and not pictured.isdisjoint(map(_stem, texts)):
+        entries, unpaired = _pairs(pictures, texts, _having(files, ".svg"))
         ignored = [Remark(each.location, None, "the captions are in .txt files") for each in tables]
         return entries, remarks + unpaired + ignored
 
     # WebDataset shards come with tables that repeat their captions.
-    shards = {_stem(file) for file in having(".tar")}
-    tables = [f for f in tables if _stem(f) not in shards or suffix_of(f.location) == ".tar"]
-    chosen = metadata or tables or having(*TEXT_SUFFIXES)
-    if not listing.folder and not metadata:  # Whoever writes `**/*.py` means those files.
-        chosen = [*tables, *having(*TEXT_SUFFIXES)] or sorted({*files} - {*pictures})
+    shards = _having(files, ".tar")
+    repeated = set(map(_stem, shards))
+    tables = [*shards, *(file for file in tables if _stem(file) not in repeated)]
+    if listing.folder or metadata:
+        chosen = metadata or tables or texts
+    else:  # Whoever writes `**/*.py` means those files.
+        chosen = [*tables, *texts] or others
     for file in sorted({*tables, *texts} - {*chosen}):
         remarks.append(Remark(file.location, None, f"the rows are in {chosen[0].location}"))
+    if chosen is not others:
+        counts = Counter(suffix_of(file.location) for file in others)
+        for suffix, file in {suffix_of(each.location): each for each in others[::-1]}.items():
+            reason = f"its kind of file cannot be read, which leaves out {counts[suffix]:,} in all"
+            remarks.append(Remark(file.location, None, reason))
     return [Entry(file) for file in sorted(chosen)], remarks
+
+
+def _of_folder(
+    listing: Listing, pictured: set[str], splits: list[str]
+) -> tuple[list[File], list[Remark]]:
+    """Less the clutter and the other splits."""
+    folder, names = str(listing.folder), {}
+    start = len(folder.rstrip("/")) + 1
+    for file in listing.files:
+        # `license.txt` and `train.txt` may be the captions of a licence and a locomotive.
+        if CLUTTER.search(file.location[start:]):
+            continue
+        if _stem(file) in pictured:
+            names[file] = posixpath.dirname(file.location[start:])
+        elif _name(file) not in ABOUT_THE_DATA:
+            names[file] = _stem(file)[start:]
+    kept, remarks = of_split(list(names.values()), folder, splits)
+    return [file for file, name in names.items() if name in kept], remarks
 
 
 def _pairs(
@@ -86,32 +104,12 @@ def _pairs(
     return entries, remarks
 
 
-def _of_split(files: list[File], folder: str, splits: list[str]) -> tuple[list[File], list[Remark]]:
-    """A folder with `train.csv` and `test.csv`, or `train/` and `test/`, gives only one of them."""
+def _having(files: list[File], *suffixes: str) -> list[File]:
+    return [file for file in files if suffix_of(file.location) in suffixes]
 
-    def split_of(file: File) -> str | None:
-        top, is_folder, _ = file.location[len(folder) :].lstrip("/").lower().partition("/")
-        if is_folder and top == "data":  # As on the Hub.
-            top, is_folder, _ = _.partition("/")
-        words = re.findall("[a-z]+", top if is_folder else posixpath.splitext(top)[0])
-        # `train.txt` may as well be the caption of a locomotive.
-        is_caption = not is_folder and _stem(file) in picture_stems
-        return None if is_caption else next(filter(None, map(SPLIT_WORDS.get, words)), None)
 
-    picture_stems = {_stem(f) for f in files if suffix_of(f.location) in PICTURE_SUFFIXES}
-    readable = (*ROW_SUFFIXES, *TEXT_SUFFIXES)
-    owners = {file: split_of(file) for file in files if suffix_of(file.location) in readable}
-    present = sorted(set(filter(None, owners.values())))
-    if len(present) < 2:
-        return files, []
-    wanted = next((each for split in splits if (each := SPLIT_WORDS.get(split)) in present), None)
-    if wanted is None:
-        raise UserError(
-            f"{folder} has no {splits[0]} split. Set `split` to {' or '.join(present)}."
-        )
-    kept = [file for file in files if (owners.get(file) or split_of(file)) == wanted]
-    reason = f"only its {wanted} split is read, which leaves out {len(files) - len(kept):,} file(s)"
-    return kept, [Remark(folder, None, reason)]
+def _name(file: File) -> str:
+    return posixpath.basename(_stem(file)).lower()
 
 
 def _stem(file: File) -> str:

@@ -1,6 +1,7 @@
 """JSON arrays and JSON Lines, both read a block at a time, and objects that wrap their rows."""
 
 import json
+import posixpath
 import re
 from collections.abc import Iterator
 from typing import Any, TextIO
@@ -14,7 +15,7 @@ from vlgraft.errors import UserError
 
 BLOCK = 2**20
 NOT_SPACE = re.compile(r"[^ \t\r\n]")
-WRAPPED_IN = ("annotations", "data", "rows", "examples", "items", "instances")
+WRAPPED_IN = ("annotations", "data", "rows", "examples", "items", "instances", "questions")
 
 
 def read_json(text: TextIO, name: str, columns: Columns) -> Iterator[RawRow]:
@@ -53,6 +54,12 @@ def _unwrapped(document: dict[str, Any]) -> list[Any]:
         return rows if is_table else []  # type: ignore[return-value]
 
     rows = next(filter(None, map(objects, WRAPPED_IN)), [])
+    if not rows:  # Karpathy's splits of COCO and Flickr.
+        return [
+            row | {"image": posixpath.join(str(row.get("filepath", "")), str(row.get("filename")))}
+            for row in objects("images")
+            if "sentences" in row
+        ]
     if files := {str(each.get("id")): each.get("file_name") for each in objects("images")}:
         return [{"image": files.get(str(row.get("image_id")))} | row for row in rows]
     return rows

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator
 from vlgraft.data.readers.raw import RawRow
 from vlgraft.errors import UserError
 
-OPENING = re.compile(r"1 (?:(?:your|partner's) persona: |[^\t]+\t[^\t]+\t\t)", re.IGNORECASE)
+OPENING = re.compile(
+    r"1 (?:(?:your|partner's) persona: |[^\t\n]+\t.+\n[12] [^\t\n]+\t)", re.IGNORECASE
+)
 LINE = re.compile(r"(\d+) (?:((?:your|partner's) persona: .*)|([^\t]*)\t([^\t]*).*)", re.IGNORECASE)
 
 
@@ -33,5 +35,5 @@ def read_personas(lines: Iterable[str], name: str) -> Iterator[RawRow]:
         if match[2]:
             persona.append(match[2].strip())
         else:
-            pairs.append({"user": match[3], "assistant": match[4]})
+            pairs.append({"user": match[3].strip(), "assistant": match[4].strip()})
     yield dialogue()

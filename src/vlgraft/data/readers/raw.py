@@ -9,7 +9,8 @@ from vlgraft.errors import UserError
 
 
 class RawRow(NamedTuple):
-    fields: Any  # Usually a dictionary. Otherwise a `WholeFile`, an `UnusableRow`, or a mistake.
+    # Usually a dictionary. Otherwise a `WholeFile`, an `UnusableRow`, or a `Remark` and no row.
+    fields: Any
     size: int  # Roughly, in bytes.
     container: str  # The kind of file, as `check` names it.
 

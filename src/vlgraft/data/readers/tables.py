@@ -11,12 +11,13 @@ from typing import NamedTuple
 from vlgraft.data.formats.columns import Columns, names_a_picture, plain_name
 from vlgraft.data.limits import MAX_ROW_BYTES
 from vlgraft.data.readers.raw import RawRow
-from vlgraft.data.records import UnusableRow
+from vlgraft.data.records import Remark, UnusableRow
 from vlgraft.data.storage.files import is_web
 from vlgraft.errors import UserError
 
 SEPARATORS = ",\t;|"
 NUM_OPENING_LINES = 30  # The header is among these.
+COLUMN_NAME = re.compile(r"([\w-]+( [\w-]+){0,2})?")
 CAPTION_NUMBER = re.compile(r"#\d+$")  # Flickr's files have it after the image's name.
 
 
@@ -28,21 +29,30 @@ class Layout(NamedTuple):
 
 
 def is_table(opening: Sequence[str], columns: Columns) -> bool:
-    """Whether a .txt file starts as a table does. Prose may have a line with the word "text"."""
+    """Whether a .txt file starts as a table does. Prose may list "text, image" in a sentence."""
+    if _bare_captions(opening, ""):
+        return True
     layout = _find_layout(opening[:5], columns, SEPARATORS)
-    return columns.score(layout.header) > 1 if layout else bool(_bare_captions(opening, ""))
+    header = layout.header if layout else []
+    return columns.score(header) > 1 and all(map(COLUMN_NAME.fullmatch, header))
 
 
 def _find_layout(opening: Sequence[str], columns: Columns, separators: str) -> Layout | None:
-    """The line with the most known column names is the header. Of equals, the first."""
-    best, best_score = None, 0
+    """The header is the first line with known column names. Those above it are titles."""
+    weak = None  # One known name may be a title itself, such as "Text".
     for number, line in enumerate(opening):
-        for separator in separators:
-            cells = _cells(line, separator)
-            if (score := columns.score(cells)) > best_score:
-                is_padded = len(cells) > 1 and line.count(f"{separator} ") == len(cells) - 1
-                best, best_score = Layout(separator, cells, number + 1, is_padded), score
-    return best
+        separator = max(separators, key=lambda each: columns.score(_cells(line, each)))
+        cells = _cells(line, separator)
+        is_padded = len(cells) > 1 and line.count(f"{separator} ") == len(cells) - 1
+        layout, score = Layout(separator, cells, number + 1, is_padded), columns.score(cells)
+        if score > 1:
+            return layout
+        if weak and (number > weak.first_line + 1 or line.count('"') % 2):
+            break
+        titles = (sum(map(bool, _cells(each, separator))) for each in opening[:number])
+        if score and not weak and all(width <= 1 for width in titles):
+            weak = layout
+    return weak
 
 
 def read_table(lines: Iterator[str], name: str, columns: Columns, is_tsv: bool) -> Iterator[RawRow]:
@@ -51,7 +61,7 @@ def read_table(lines: Iterator[str], name: str, columns: Columns, is_tsv: bool) 
     if not "".join(opening).strip():
         return
     separators = "\t" * is_tsv + SEPARATORS
-    layout = _find_layout(opening, columns, separators) or _bare_captions(opening, separators)
+    layout = _bare_captions(opening, separators) or _find_layout(opening, columns, separators)
     if layout is None:
         first = next(line for line in opening if line.strip())
         raise UserError(
@@ -66,9 +76,14 @@ def read_table(lines: Iterator[str], name: str, columns: Columns, is_tsv: bool) 
             raise UserError(f'{name}, line {layout.first_line} has two columns named "{each}".')
 
     container = "TSV" if layout.separator == "\t" else "CSV"
+    if any(line.strip(f"{separators} \n") for line in opening[: layout.first_line][:-1]):
+        reason = f"the lines above its header, on line {layout.first_line}, are skipped"
+        yield RawRow(Remark(name, None, reason), 0, container)
     for line, cells in _records(chain(opening[layout.first_line :], lines), layout, name):
         if not any(map(str.strip, cells)) or [cell.strip() for cell in cells] == layout.header:
             continue
+        # Spaces around a cell are slips, unless it has several lines and they indent the first.
+        cells = [cell if "\n" in cell else cell.strip() for cell in cells]
         fields: object = {key: cell for key, cell in zip(names, cells, strict=False) if key}
         if any(map(str.strip, cells[len(names) :])):
             fields = UnusableRow(
