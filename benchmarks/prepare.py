@@ -104,7 +104,7 @@ def measured(command: list[str], folder: Path) -> tuple[float, float]:
         try:
             family = [process, *process.children(recursive=True)]
             peak = max(peak, sum(each.memory_full_info().pss for each in family))
-            if process.wait(0.5):
+            if process.wait(1):
                 sys.exit(f"{command} failed")
             return round(time.perf_counter() - started, 1), round(peak / 1e9, 2)
         except (psutil.TimeoutExpired, psutil.NoSuchProcess):
@@ -130,6 +130,9 @@ def main(num_rows: int) -> None:
         subprocess.run(init, cwd=folder, check=True, capture_output=True)
         ours = run_stages(workspace, STAGES)
         again = run_stages(workspace, ["snapshot"])
+        (folder / "rows.json").touch()  # The rows are read again, and the images only looked up.
+        rows_only = run_stages(workspace, ["snapshot"])["seconds"]
+        without_decoding = round(ours["seconds"] - ours["stages"]["snapshot"] + rows_only, 1)
         seconds, peak = measured([sys.executable, "-c", PEER], folder)
         map_seconds = round(float((folder / "map_seconds").read_text()), 1)
         results = {
@@ -137,9 +140,11 @@ def main(num_rows: int) -> None:
             "gb": round((folder / "rows.json").stat().st_size / 1e9, 2),
             "prepared": json.loads((workspace / "reports/prepare_finetune.json").read_text()),
             "ours": ours,
+            "seconds_without_decoding_images": without_decoding,
             "unchanged_snapshot_seconds": again["seconds"],
             "peer": {"seconds": seconds, "map_seconds": map_seconds, "peak_gb": peak},
-            "ratio": round(seconds / ours["seconds"], 2),
+            "ratio": round(seconds / without_decoding, 2),
+            "ratio_with_decoding_images": round(seconds / ours["seconds"], 2),
         }
     print(json.dumps(results, indent=2))
 

@@ -14,10 +14,11 @@ from vlgraft.console import progress
 from vlgraft.data.catalog import Chunk, Summary
 from vlgraft.data.formats.columns import Columns, plain_name
 from vlgraft.data.formats.rows import RowParser
+from vlgraft.data.formats.values import DECODER
 from vlgraft.data.passages import CHARACTERS
 from vlgraft.data.readers.files import FileReader
 from vlgraft.data.readers.folders import Entry
-from vlgraft.data.readers.raw import RawRow, WholeFile
+from vlgraft.data.readers.raw import JsonText, RawRow, WholeFile
 from vlgraft.data.records import (
     Origin,
     Passage,
@@ -130,6 +131,8 @@ class Scan:
                 records.append(fields)
                 formats[container] += fields.number == 0
                 continue
+            if isinstance(fields, JsonText):
+                fields = DECODER.decode(fields.text)
             if origin.file != file:
                 file, folder = origin.file, self._images or posixpath.dirname(origin.file)
             try:

@@ -39,5 +39,5 @@ def check_no_image_is_lost(
             raise UnusableRow(f'it has an "{name}" but no image. Name its file in `columns`')
         if name != "id" and name not in used and names_a_picture(value):
             raise UnusableRow(f'it has no "image", but "{name}" names one. Say so in `columns`')
-    if any(QWEN_IMAGE.search(turn.text) for turn in turns):
+    if any(QWEN_IMAGE.search(turn.parts[0]) for turn in turns):
         raise UnusableRow('it names an image in <img> tags. Put it in an "image" column')

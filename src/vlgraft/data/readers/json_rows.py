@@ -10,7 +10,7 @@ from vlgraft.data.formats.columns import Columns
 from vlgraft.data.formats.messages import is_message
 from vlgraft.data.formats.values import DECODER
 from vlgraft.data.limits import MAX_NESTING, MAX_ROW_BYTES, MAX_WRAPPER_BYTES
-from vlgraft.data.readers.raw import RawRow, too_large
+from vlgraft.data.readers.raw import JsonText, RawRow, too_large
 from vlgraft.errors import UserError
 
 BLOCK = 2**20
@@ -21,7 +21,8 @@ WRAPPED_IN = ("annotations", "data", "rows", "examples", "items", "instances", "
 def read_json(text: TextIO, name: str, columns: Columns) -> Iterator[RawRow]:
     scanner = _Scanner(text, name)
     if scanner.peek() == "{":
-        first, size = scanner.value(MAX_WRAPPER_BYTES)
+        first, spelling = scanner.value(MAX_WRAPPER_BYTES)
+        size = len(spelling)
         if not scanner.peek() and not columns.score(first) and (rows := _unwrapped(first)):
             container = "COCO JSON" if "annotations" in first else "JSON"
             yield from (RawRow(row, size // len(rows), container) for row in rows)
@@ -31,20 +32,24 @@ def read_json(text: TextIO, name: str, columns: Columns) -> Iterator[RawRow]:
         yield RawRow(first, size, "JSON Lines")
     while start := scanner.peek():
         if start != "[":
-            yield RawRow(*scanner.value(), "JSON Lines")
+            yield _row(scanner.value()[1], "JSON Lines")
             continue
         # An array holds rows, unless it holds messages: then it is one row.
         messages: list[Any] = []
         total = 0
-        for number, (value, size) in enumerate(scanner.elements()):
+        for number, (value, spelling) in enumerate(scanner.elements()):
             if messages or (number == 0 and is_message(value)):
                 messages.append(value)
-                if (total := total + size) > MAX_ROW_BYTES:
+                if (total := total + len(spelling)) > MAX_ROW_BYTES:
                     raise too_large(scanner.place())
             else:
-                yield RawRow(value, size, "JSON")
+                yield _row(spelling, "JSON")
         if messages:
             yield RawRow(messages, total, "JSON Lines")
+
+
+def _row(spelling: str, container: str) -> RawRow:
+    return RawRow(JsonText(spelling), len(spelling), container)
 
 
 def _unwrapped(document: dict[str, Any]) -> list[Any]:
@@ -82,7 +87,7 @@ class _Scanner:
         self._position = match.start()
         return match[0]
 
-    def elements(self) -> Iterator[tuple[Any, int]]:
+    def elements(self) -> Iterator[tuple[Any, str]]:
         self._position += 1
         if self.peek() != "]":
             yield self.value()
@@ -95,8 +100,8 @@ class _Scanner:
             raise self._malformed(self._position, problem)
         self._position += 1
 
-    def value(self, limit: int = MAX_ROW_BYTES) -> tuple[Any, int]:
-        """The next value and its size."""
+    def value(self, limit: int = MAX_ROW_BYTES) -> tuple[Any, str]:
+        """The next value and its text."""
         while True:
             size = len(self._buffer) - self._position
             try:
@@ -119,7 +124,7 @@ class _Scanner:
         if brackets > MAX_NESTING and nesting(value) > MAX_NESTING:
             raise self._too_deep()
         self._position = end
-        return value, end - start
+        return value, self._buffer[start:end]
 
     def place(self) -> str:
         return f"{self._name}, line {self._line(self._position)}"

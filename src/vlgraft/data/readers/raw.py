@@ -9,10 +9,16 @@ from vlgraft.errors import UserError
 
 
 class RawRow(NamedTuple):
-    # Usually a dictionary. Otherwise a `WholeFile`, an `UnusableRow`, or a `Remark` and no row.
+    # Usually a dictionary or its `JsonText`. Or a `WholeFile`, an `UnusableRow`, or a `Remark`.
     fields: Any
     size: int  # Roughly, in bytes.
     container: str  # The kind of file, as `check` names it.
+
+
+class JsonText(NamedTuple):
+    """A worker decodes this again in less time than it takes to hand it the objects."""
+
+    text: str
 
 
 class WholeFile(NamedTuple):
