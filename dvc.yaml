@@ -28,11 +28,11 @@ stages:
 
   pretrain:
     cmd: python -m stages.pretrain
-    params: [seed, model, pretrain]
+    params: [seed, model]
     deps:
       - stages/pretrain.py
       - stages/training.py
-      - artifacts/snapshot/adapter.json
+      - artifacts/snapshot/pretrain.json  # Its settings, less `checkpoint`.
       - artifacts/snapshot/code/config.json
       - artifacts/snapshot/code/data.json
       - artifacts/snapshot/code/model.json
@@ -47,10 +47,11 @@ stages:
 
   finetune:
     cmd: python -m stages.finetune
-    params: [seed, model, finetune]
+    params: [seed, model]
     deps:
       - stages/finetune.py
       - stages/training.py
+      - artifacts/snapshot/finetune.json
       - artifacts/snapshot/code/config.json
       - artifacts/snapshot/code/data.json
       - artifacts/snapshot/code/model.json

@@ -9,6 +9,8 @@ from vlgraft.config.params import load_settings
 from vlgraft.config.schema import Settings
 from vlgraft.console import user_errors_as_messages
 from vlgraft.environment import quiet_dependencies
+from vlgraft.launch import is_launched
+from vlgraft.lifetime import end_with_parents
 
 # Python runs this file before any stage, and so before any import that reads these switches.
 quiet_dependencies()
@@ -19,5 +21,6 @@ atexit.register(gc.freeze)
 
 
 def run_stage(main: Callable[[Settings], None]) -> None:
+    end_with_parents(is_launched())
     with user_errors_as_messages():
         main(load_settings(paths.PARAMS))

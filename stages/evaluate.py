@@ -9,7 +9,7 @@ from vlgraft import paths
 from vlgraft.config.schema import Settings
 from vlgraft.evaluation.scoring import evaluate_export
 from vlgraft.reports import DEFER_SUMMARY_VARIABLE, show_summary, write_lines, write_report
-from vlgraft.tracking import tracked_run
+from vlgraft.tracking.run import tracked_run
 
 
 def main(settings: Settings) -> None:

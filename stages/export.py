@@ -7,10 +7,12 @@ from vlgraft.console import say
 from vlgraft.model.device import local_device
 from vlgraft.model.export import export_bundle
 from vlgraft.reports import write_report
-from vlgraft.tracking import tracked_run
+from vlgraft.tracking.run import tracked_run
+from vlgraft.train.checkpoints import remove_finished
 
 
 def main(settings: Settings) -> None:
+    remove_finished(paths.CHECKPOINTS, "finetune")
     with tracked_run("export", settings) as run:
         bundle, trust = paths.ARTIFACTS / "finetune", settings.model.trust_remote_code
         error = export_bundle(bundle, paths.EXPORT, local_device(), trust)

@@ -24,7 +24,7 @@ def main(settings: Settings) -> None:
         hide_torch()
     from vlgraft.data.encode import RowEncoder
     from vlgraft.data.prepare import prepare_split
-    from vlgraft.tracking import tracked_run
+    from vlgraft.tracking.run import tracked_run
 
     with tracked_run("prepare", settings, name=f"prepare@{split}") as run:
         encoder = RowEncoder.for_models(pinned_models(settings), settings.data)

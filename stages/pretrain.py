@@ -1,4 +1,4 @@
-"""Trains the projector on captions or, in a text model, the adapters on documents."""
+"""Trains the projector on captions or, in a text model, the language model on documents."""
 
 from stages import run_stage
 from vlgraft import paths
@@ -15,11 +15,11 @@ def main(settings: Settings) -> None:
         write_curves("pretrain", [])
         write_report("pretrain", {"steps": 0})
         return
-    become_rank("stages.pretrain", settings.hardware.num_devices)
+    become_rank("stages.pretrain", settings.hardware)
 
-    from stages.training import new_graft, train_and_record
+    from stages.training import train_stage
 
-    train_and_record("pretrain", new_graft(settings), settings)
+    train_stage("pretrain", settings)
 
 
 if __name__ == "__main__":

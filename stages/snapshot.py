@@ -1,7 +1,18 @@
 """Checks the settings, and notes the state of the code, the data and the base models."""
 
 from stages import run_stage
+from vlgraft.config.schema import Settings
 from vlgraft.snapshot import take_snapshot
+from vlgraft.tracking.outbox import waiting_journals
+
+
+def main(settings: Settings) -> None:
+    take_snapshot(settings)
+    if waiting_journals():  # This stage always runs, so it sends what an outage held back.
+        from vlgraft.tracking.delivery import Courier
+
+        Courier().close()
+
 
 if __name__ == "__main__":
-    run_stage(take_snapshot)
+    run_stage(main)

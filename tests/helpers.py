@@ -4,8 +4,11 @@ import torch
 from datasets import load_from_disk
 
 import tiny
+from vlgraft.config.data import SourceSettings
+from vlgraft.config.hardware import Hardware
 from vlgraft.config.pretrained import BaseModels, Pretrained
-from vlgraft.config.schema import Hardware, Lora, Settings, SourceSettings, TrainSettings
+from vlgraft.config.schema import Settings
+from vlgraft.config.training import Lora, TrainSettings
 from vlgraft.data.encode import RowEncoder
 from vlgraft.data.reading import SourceReader
 from vlgraft.data.records import Rejection
@@ -45,10 +48,10 @@ def base_models(
     )
 
 
-def new_graft(models, precision="fp32", lora=True):
+def new_graft(models, precision="fp32", lora=True, dropout=0):
     graft = Graft.from_base_models(models, precision, local_device())
     if lora:
-        graft.adapter = add_adapter(graft.language, Lora(rank=4, alpha=8), seed=0)
+        graft.adapter = add_adapter(graft.language, Lora(rank=4, alpha=8, dropout=dropout), seed=0)
         with torch.no_grad():  # B starts at 0, which would leave A with no gradient to compare.
             for name, weight in graft.language.named_parameters():
                 if "lora_B" in name:
@@ -99,12 +102,15 @@ def prepared(folder, graft, rows=MIXED_ROWS, max_length=256):
     return load_from_disk(with_own_name)
 
 
-def trained(folder, graft, rows=MIXED_ROWS, hardware=None, seed=0, **settings):
-    """Trains the graft in place, and returns the results of its steps."""
+def new_training(folder, graft, rows=MIXED_ROWS, hardware=None, seed=0, **settings):
     settings = TrainSettings(**{"batch_size": 4, "budget": "3 steps"} | settings)
     dataset = prepared(folder, graft, rows)
-    training = Training(graft, dataset, settings, hardware or Hardware(), seed, folder / "features")
-    return list(training.run())
+    return Training(graft, dataset, settings, hardware or Hardware(), seed, folder / "features")
+
+
+def trained(*arguments, **options):
+    """Trains the graft in place, and returns the results of its steps."""
+    return list(new_training(*arguments, **options).run())
 
 
 def trainable(graft):

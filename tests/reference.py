@@ -11,15 +11,16 @@ from transformers import AutoModel, AutoModelForCausalLM
 class RowByRow:
     """Loads the base models anew, and copies only the graft's trained weights."""
 
-    def __init__(self, graft, dtype=torch.float32):
+    def __init__(self, graft, dtype=torch.float32, whole=False):
+        """If `whole`, every weight of the encoder and the language model has a gradient."""
         models = graft.base_models
         self.device, self.dtype = graft.language.device, dtype
         self.layer = models.requested_layer
         tower = AutoModel.from_pretrained(models.vision.source, dtype=dtype)
-        self.tower = getattr(tower, "vision_model", tower).to(self.device)
+        self.tower = getattr(tower, "vision_model", tower).to(self.device).requires_grad_(whole)
         self.language = AutoModelForCausalLM.from_pretrained(
             models.language.source, attn_implementation="eager", dtype=dtype
-        ).requires_grad_(False)
+        ).requires_grad_(whole)
         self.language.config.final_logit_softcapping = None  # As stock Llava runs Gemma 2.
         if graft.adapter is not None:
             config = peft.LoraConfig(
@@ -55,8 +56,7 @@ class RowByRow:
     def embed_image(self, path):
         pixels = np.asarray(Image.open(path).resize((32, 32), Image.Resampling.BICUBIC)) / 255
         pixels = torch.tensor((pixels - [0.4, 0.5, 0.6]) / [0.2, 0.3, 0.4]).permute(2, 0, 1)
-        with torch.no_grad():
-            output = self.tower(pixels[None].to(self.device, self.dtype), output_hidden_states=True)
+        output = self.tower(pixels[None].to(self.device, self.dtype), output_hidden_states=True)
         weights = self.projector
         hidden = (output.hidden_states[self.layer][0, -16:] - weights["mean"]) / weights["std"]
         hidden = F.gelu(F.linear(hidden, weights["linear_1.weight"], weights["linear_1.bias"]))

@@ -6,7 +6,7 @@ from transformers import AutoModel
 
 import tiny
 from helpers import base_models, new_graft, read, trained
-from vlgraft.config.schema import Hardware
+from vlgraft.config.hardware import Hardware
 from vlgraft.errors import UserError
 from vlgraft.model.features import FeatureStore
 from vlgraft.model.vision import Encoder, load_image_processor, load_tower

@@ -30,7 +30,8 @@ configs:
 READER = """
 import json, sys
 from pathlib import Path
-from vlgraft.config.schema import Settings, SourceSettings
+from vlgraft.config.schema import Settings
+from vlgraft.config.data import SourceSettings
 from vlgraft.data import scan
 from vlgraft.data.reading import SourceReader
 from vlgraft.errors import UserError

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from vlgraft.config.schema import TrainSettings
+from vlgraft.config.training import TrainSettings
 from vlgraft.data.packs import PackShape, PrefixTree
 from vlgraft.data.records import ImageFile
 from vlgraft.data.rows import IMAGE, Answer, Row

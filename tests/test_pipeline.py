@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import sqlite3
 import subprocess
 import time
@@ -14,6 +13,7 @@ import pytest
 from mlflow import MlflowClient
 
 import tiny
+from servers import free_port
 from workspaces import Workspace
 
 PREPARE = ["prepare@pretrain", "prepare@finetune", "prepare@test"]
@@ -103,8 +103,7 @@ def test_mlflow_has_settings_curves_and_the_bundle(workspace):
 
 
 def test_plain_mlflow_ui_serves_the_runs(workspace):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = ["mlflow", "ui", "--port", str(port), "--workers", "1"]
     server = subprocess.Popen(command, cwd=workspace.root, env=workspace.environment)
     url = f"http://127.0.0.1:{port}/api/2.0/mlflow/experiments/get-by-name?experiment_name=vlgraft"
@@ -123,6 +122,10 @@ def test_plain_mlflow_ui_serves_the_runs(workspace):
     assert reply["experiment"]["name"] == "vlgraft"
 
 
+def test_checkpoints_of_finished_stages_are_cleared_away(workspace):
+    assert not list(workspace.root.glob("checkpoints/*/step-*"))
+
+
 def test_dvc_shows_metrics_and_plots(workspace):
     assert "exact_match_shuffled_images" in workspace.run("dvc", "metrics", "show")
     workspace.run("dvc", "plots", "show")
@@ -133,9 +136,12 @@ def test_dvc_shows_metrics_and_plots(workspace):
 
 def test_nothing_reruns_for_no_change_or_a_change_of_hardware(workspace):
     assert workspace.repro() == ["snapshot"]
-    workspace.edit("pack_length: null", "pack_length: 512")
+    before = (workspace.root / "params.yaml").read_text()
+    changes = {"pack_length": 512, "zero_stage": 2, "offload": "optimizer"}
+    workspace.set(**{f"hardware.{key}": value for key, value in changes.items()})
+    workspace.set(**{"finetune.checkpoint.every_steps": 5, "pretrain.checkpoint.keep": 9})
     assert workspace.repro() == ["snapshot"]
-    workspace.edit("pack_length: 512", "pack_length: null")
+    (workspace.root / "params.yaml").write_text(before)
 
 
 def test_new_lr_reruns_later_stages_and_the_old_one_comes_from_the_cache(workspace):

@@ -100,7 +100,7 @@ def test_interrupted_download_does_not_poison_the_cache(tmp_path, put, monkeypat
         copy.write(stream.read(len(line("1"))))
         raise ConnectionResetError("reset")
 
-    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"Cannot fetch .*: reset"):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"Cannot reach .*: reset"):
         patch.setattr(shutil, "copyfileobj", cut_short)
         Read("s3://data/whole.jsonl", tmp_path)
     assert len(Read("s3://data/whole.jsonl", tmp_path).records) == 2

@@ -15,7 +15,8 @@ from vlgraft.config.params import (
     parse_settings,
     with_overrides,
 )
-from vlgraft.config.schema import Section, Settings
+from vlgraft.config.schema import Settings
+from vlgraft.config.section import Section
 from vlgraft.errors import UserError
 
 ROOT = Path(__file__).parents[1]
@@ -43,6 +44,22 @@ def test_exponent_without_a_point_is_a_number():
         ("finetune: {budget: 1.5 steps}", "whole number"),
         ("model: {precision: fp8}", "model.precision .*'bf16'"),
         ("model: gpt2", "model cannot be .* the keys vision, language"),
+        ("hardware: {zero_stage: 2, offload: parameters}", "needs a zero_stage of at least 3"),
+        ("hardware: {deepspeed: {gradient_clipping: 2}}", "set max_grad_norm instead"),
+        ("hardware: {deepspeed: {zero_optimization: {stage: 2}}}", "set hardware.zero_stage"),
+        ("hardware: {zero_stage: 3}\nmodel: {load_in_4bit: true}", "cannot shard"),
+        (
+            "finetune: {language: full}\nmodel: {load_in_4bit: true}",
+            "needs finetune.language: lora",
+        ),
+        ("finetune: {checkpoint: {keep_best: true}}", "needs validation_rows"),
+        ("finetune: {checkpoint: {mirror: /mnt}}", "finetune.checkpoint.mirror cannot be"),
+        (
+            "finetune: {init_from: 's3://key:hunter2@bucket'}",
+            "^(?!.*hunter2).*cannot hold a password",
+        ),
+        ("finetune: {vision_lr: 1}\nmodel: {vision: null}", "vision_lr needs an encoder"),
+        ("pretrain: {init_from: a}", "pretraining is skipped"),
         ("hardware: {num_workers: 0}", "hardware.num_workers cannot be 0"),
         ("seed: 1\nseed: 2", "line 3 is not valid YAML: found duplicate key"),
     ],
@@ -96,7 +113,12 @@ def test_every_setting_is_documented():
     page = (ROOT / "docs/settings.md").read_text()
     keys = [key for key, field in fields() if not isinstance(field.default, Section)]
     for stage in ("pretrain.", "finetune."):
-        keys = [key if "lora" in key else key.removeprefix(stage) for key in keys]
+        keys = [
+            key
+            if key.startswith(("finetune.lora", "finetune.language"))
+            else key.removeprefix(stage)
+            for key in keys
+        ]
     keys = [re.sub(r"^data\.(pretrain|finetune|test)\.", "data.SPLIT.", key) for key in keys]
     assert [key for key in keys if f"`{key}`" not in page] == []
 

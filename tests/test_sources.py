@@ -9,7 +9,8 @@ from datasets import load_from_disk
 
 import tiny
 from helpers import Read, read, row_encoder, three_pictures
-from vlgraft.config.schema import Settings, TrainSettings
+from vlgraft.config.schema import Settings
+from vlgraft.config.training import TrainSettings
 from vlgraft.data import rows as stored_rows
 from vlgraft.data import scan
 from vlgraft.data.prepare import prepare_split

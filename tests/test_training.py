@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import tiny
-from helpers import MIXED_ROWS, base_models, new_graft, prepared, trainable, trained
+from helpers import MIXED_ROWS, base_models, new_graft, new_training, prepared, trainable, trained
 from reference import RowByRow
-from vlgraft.config.schema import Hardware, Lora, TrainSettings
+from vlgraft.config.hardware import Hardware
+from vlgraft.config.training import Lora, TrainSettings
 from vlgraft.data.packs import PackShape
 from vlgraft.data.rows import read_rows
 from vlgraft.data.steps import plan_dataset
@@ -16,11 +17,12 @@ from vlgraft.errors import UserError
 from vlgraft.model.batches import load_batches
 from vlgraft.model.bundle import load_bundle, save_bundle
 from vlgraft.model.device import local_device
+from vlgraft.model.export import export_bundle
 from vlgraft.model.features import FeatureStore
 from vlgraft.model.lora import add_adapter
-from vlgraft.train.engine import start_engine
+from vlgraft.train.engine import engine_config, start_engine
 from vlgraft.train.loop import train
-from vlgraft.train.schedule import learning_rates
+from vlgraft.train.schedule import rate_factors
 from vlgraft.train.sizing import tokens_that_fit
 
 
@@ -41,8 +43,9 @@ def test_short_and_long_answer_give_plain_sgd_update_in_any_packing(tmp_path, mo
     store = FeatureStore(graft.encoder(), tmp_path / "features", 0)
     (batch,) = load_batches(dataset, [[0, 1]], PackShape(1000 if num_packs == 1 else 1), store)
     assert len(batch.packs) == num_packs
-    engine = start_engine(model, torch.optim.SGD(trainable(graft).values()), max_grad_norm=None)
-    (result,) = train(engine, [batch], [0.5])
+    optimizer = torch.optim.SGD([{"params": trainable(graft).values(), "peak_lr": 1}])
+    engine = start_engine(model, optimizer, engine_config(None, Hardware(), stage=0))
+    (result,) = train(engine, [batch], [(1, 0.5)])
 
     loss = reference.loss(batch.rows)
     loss.backward()
@@ -76,9 +79,9 @@ def test_whole_run_matches_plain_pytorch(tmp_path, models, max_grad_norm):
 
 
 def test_schedule_warms_up_then_follows_a_cosine():
-    rates = learning_rates(TrainSettings(lr=2, warmup=0.4), 7)
+    rates = [2 * factor for factor in rate_factors(0.4, 7)]
     assert rates == pytest.approx([0.5, 1, 1.5, 2, 1.7071, 1, 0.2929], abs=1e-4)
-    assert learning_rates(TrainSettings(lr=2, warmup=0), 2) == pytest.approx([2, 1])
+    assert rate_factors(0, 2) == pytest.approx([1, 0.5])
 
 
 @pytest.mark.parametrize(
@@ -93,6 +96,55 @@ def test_hardware_changes_the_work_and_not_the_result(tmp_path, models, hardware
     results = trained(tmp_path, graft, hardware=hardware)
     assert [each.loss for each in results] == pytest.approx([each.loss for each in plain], abs=1e-4)
     assert (len(calls) - 2) // len(results) in calls_per_step  # The packing check makes two.
+
+
+def test_lora_dropout_follows_the_seed_and_is_off_in_validation(tmp_path, models):
+    def losses(dropout, seed=0):
+        graft = new_graft(models, dropout=dropout)
+        options = {"lr": 0, "batch_size": 9, "validation_rows": 1}
+        training = new_training(tmp_path, graft, MIXED_ROWS[3:], seed=seed, **options)
+        return [(each.loss, training.validation_loss()) for each in training.run()]
+
+    plain, dropped = losses(0), losses(0.5)
+    assert dropped == losses(0.5)
+    assert len({loss for loss, _ in dropped}) == 3
+    assert [each for _, each in dropped] == pytest.approx([each for _, each in plain])
+
+
+def test_fp16_repeats_a_step_that_overflows_and_so_follows_fp32(tmp_path, models, monkeypatch):
+    monkeypatch.setattr("vlgraft.train.scaler.FIRST_SCALE", 2.0**24)
+    options = {"lr": 0.01, "max_grad_norm": 0.05}
+    exact = trained(tmp_path, new_graft(models), **options)
+    training = new_training(tmp_path, new_graft(models, "fp16"), **options)
+    for ours, theirs in zip(training.run(), exact, strict=True):
+        assert (ours.loss, ours.grad_norm) == pytest.approx((theirs.loss, theirs.grad_norm), 0.02)
+    assert 1 < training.save(tmp_path / "bundle", with_optimizer=False) < 2**24
+    assert export_bundle(tmp_path / "bundle", tmp_path / "export", local_device()) < 0.01
+
+
+def test_fp16_that_overflows_at_every_scale_fails_and_says_so(tmp_path, models):
+    graft = new_graft(models, "fp16")
+    graft.language.model.norm.weight.data.fill_(6e4)
+    with pytest.raises(UserError, match=r"overflowed at step 1.* bf16"):
+        trained(tmp_path, graft)
+
+
+def test_raw_deepspeed_keys_are_merged_and_checked(tmp_path, models):
+    raw = {"zero_optimization": {"reduce_bucket_size": 64}}
+    training = new_training(
+        tmp_path, new_graft(models), hardware=Hardware(zero_stage=2, deepspeed=raw)
+    )
+    next(training.run())
+    assert (
+        training._engine.zero_reduce_bucket_size(),
+        training._engine.zero_optimization_stage(),
+    ) == (64, 2)
+    with pytest.raises(UserError, match="DeepSpeed refuses bucket"):
+        trained(
+            tmp_path,
+            new_graft(models),
+            hardware=Hardware(deepspeed={"zero_optimization": {"bucket": 1}}),
+        )
 
 
 def test_step_with_only_text_trains_the_projector_stage_without_harm(tmp_path, models):

@@ -5,9 +5,14 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
+from mlflow import MlflowClient
+
 import tiny
+from vlgraft.config.params import with_overrides
 
 SETTINGS = {
     "model.image_size": 16,
@@ -20,6 +25,14 @@ SETTINGS = {
     "finetune.budget": "80 steps",
     "evaluate.max_new_tokens": 6,
 }
+
+
+def wait_for(condition, seconds=300, pause=0.05):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(pause)
+    return result
 
 
 class Workspace:
@@ -56,6 +69,29 @@ class Workspace:
         """The stages that ran."""
         self.output = self.run("python", "-m", "dvc", "repro", *arguments)
         return re.findall(r"Running stage '(.+)'", self.output)
+
+    def start(self, *command):
+        """In the background, in a process group of its own."""
+        with (self.folder / "log").open("a") as log:
+            options = {"stdout": log, "stderr": log, "start_new_session": True}
+            return psutil.Popen(command, cwd=self.root, env=self.environment, **options)
+
+    def log(self):
+        """What `start`'s commands have printed since the last call."""
+        text = (self.folder / "log").read_text()
+        (self.folder / "log").write_text("")
+        assert "Traceback" not in text, text
+        return text
+
+    def set(self, **settings):
+        path, pairs = self.root / "params.yaml", [f"{x}={y}" for x, y in settings.items()]
+        path.write_text(with_overrides(path.read_text(), pairs))
+
+    def mlflow_runs(self, stage):
+        client = MlflowClient(f"sqlite:///{self.root}/mlflow.db")
+        experiment = client.get_experiment_by_name("vlgraft").experiment_id
+        runs = client.search_runs([experiment], f"tags.stage = '{stage}'", order_by=["start_time"])
+        return [(run, client.get_metric_history(run.info.run_id, "loss")) for run in runs]
 
     def edit(self, old, new, name="params.yaml"):
         text = (self.root / name).read_text()

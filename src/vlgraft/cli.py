@@ -94,3 +94,13 @@ def run(overrides: Overrides = None) -> None:
         sys.path.insert(0, str(Path.cwd()))
         importlib.import_module("flows.pipeline").pipeline()
         show_summary()
+
+
+@app.command()
+def join(node: Annotated[int, typer.Argument(help="Its line in the hostfile, from 0.")]) -> None:
+    """Train on this node too, while the first runs `dvc repro`. For clusters with no ssh."""
+    from vlgraft.config.params import load_settings
+    from vlgraft.nodes import follow
+
+    with user_errors_as_messages():
+        follow(node, load_settings(paths.PARAMS).hardware)

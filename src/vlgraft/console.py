@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from vlgraft.errors import UserError
+from vlgraft.errors import Stopped, UserError, first_line, is_disk_full
 from vlgraft.launch import rank
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -32,7 +32,12 @@ def say(message: str) -> None:
 
 
 def progress(
-    items: Iterable[Any] | None, label: str, unit: str, total: int | None = None, delay: float = 0
+    items: Iterable[Any] | None,
+    label: str,
+    unit: str,
+    total: int | None = None,
+    delay: float = 0,
+    done: int = 0,
 ) -> "tqdm[Any]":
     """A bar with the time left, shown after `delay` seconds. In a log it moves twice a minute."""
     return tqdm(
@@ -41,6 +46,7 @@ def progress(
         unit=unit,
         total=total,
         delay=delay,
+        initial=done,
         disable=not is_first_rank(),
         # tqdm's own guess hides the bar in a terminal that reports no size, as in a container.
         ncols=min(shutil.get_terminal_size().columns, 100),
@@ -61,7 +67,18 @@ def user_errors_as_messages() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        print(printable(f"Error: {error}"), file=sys.stderr)
-        sys.exit(1)
+        _fail(f"Error: {error}")
+    except Stopped as stop:
+        _fail(str(stop) * is_first_rank(), 143)
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception as error:
+        if not is_disk_full(error):
+            raise
+        _fail(f"Error: The disk is full ({first_line(error)}). Free some space, and run it again.")
+
+
+def _fail(message: str, status: int = 1) -> None:
+    if message:
+        tqdm.write(printable(message), file=sys.stderr)
+    sys.exit(status)

@@ -24,6 +24,8 @@ NO_CHATTER = {
     "TOKENIZERS_PARALLELISM": "false",  # Workers use the cores, and it would warn in each.
     "TRANSFORMERS_VERBOSITY": "error",
 }
+# MLflow would retry for minutes. The outbox tries again by itself.
+NO_WAITING = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "60"}
 
 
 def hide_torch() -> None:
@@ -33,7 +35,7 @@ def hide_torch() -> None:
 
 def quiet_dependencies() -> None:
     """Call before importing any of them. A variable that the user has set wins."""
-    for name, value in (NO_TELEMETRY | NO_CHATTER).items():
+    for name, value in (NO_TELEMETRY | NO_CHATTER | NO_WAITING).items():
         os.environ.setdefault(name, value)
     if not sys.warnoptions:
         warnings.simplefilter("ignore")

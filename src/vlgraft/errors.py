@@ -1,8 +1,21 @@
-"""The one error that is shown as a sentence instead of a traceback."""
+"""The errors that are shown as a sentence instead of a traceback."""
+
+import errno
+import os
 
 
 class UserError(Exception):
     """Something that the user can put right. The message names the cause and, if known, the fix."""
+
+
+class Stopped(Exception):
+    """Training was asked to stop, and has saved a checkpoint."""
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """By its text, as libraries that are written in Rust or C++ give no error number."""
+    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return any(os.strerror(code) in str(error) for code in codes)
 
 
 def first_line(error: BaseException) -> str:

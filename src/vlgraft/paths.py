@@ -10,11 +10,15 @@ SNAPSHOT = ARTIFACTS / "snapshot"
 PREPARED = ARTIFACTS / "prepare"
 EXPORT = ARTIFACTS / "export"
 
+CHECKPOINTS = Path("checkpoints")
+MLFLOW_OUTBOX = Path(".mlflow-outbox")
+
 REPORTS = Path("reports")
 PREDICTIONS = REPORTS / "predictions.jsonl"
 
 # Caches only: deleting them costs time and changes no result.
 CACHE = Path(".vlgraft")
+NODES = CACHE / "nodes.json"
 FEATURE_CACHE = CACHE / "features"
 
 

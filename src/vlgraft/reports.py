@@ -37,7 +37,7 @@ def write_lines(path: Path, items: Iterable[Mapping[str, Any]]) -> None:
         file.writelines(json.dumps(item) + "\n" for item in items)
 
 
-def write_curves(stage: str, steps: Sequence[Mapping[str, float]]) -> None:
+def write_curves(stage: str, steps: Sequence[Mapping[str, float | None]]) -> None:
     paths.REPORTS.mkdir(exist_ok=True)
     with (paths.REPORTS / f"{stage}_steps.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, list(steps[0]) if steps else ["step", "loss"])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vlgraft import paths
 from vlgraft.config.params import as_override, default_params, parse_settings, with_overrides
-from vlgraft.config.schema import FinetuneSettings, TrainSettings
+from vlgraft.config.training import FinetuneSettings, TrainSettings
 from vlgraft.data.storage.files import is_glob, is_remote
 from vlgraft.data.storage.local import find_local
 from vlgraft.data.storage.store import is_on_hub
@@ -17,7 +17,15 @@ from vlgraft.errors import UserError
 
 SHARED_FILES = (".dvc/.gitignore", ".dvc/config", ".dvcignore", ".gitignore", "dvc.yaml")
 SHARED_PACKAGES = ("stages", "flows")
-PATH_KEYS = (".source", ".images", ".generator", ".vision", ".language")
+PATH_KEYS = (
+    ".source",
+    ".images",
+    ".generator",
+    ".vision",
+    "model.language",
+    ".init_from",
+    ".hostfile",
+)
 
 
 def create_workspace(

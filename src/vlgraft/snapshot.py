@@ -9,18 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from vlgraft import paths
+from vlgraft.config.data import SPLITS, DataSettings
 from vlgraft.config.pretrained import BaseModels, Pretrained
-from vlgraft.config.schema import SPLITS, DataSettings, Settings
+from vlgraft.config.schema import Settings
 from vlgraft.data.digests import DigestCache, code_digest, combined_digest
 from vlgraft.data.reading import SourceReader
 from vlgraft.data.source import Source
 from vlgraft.data.storage.files import is_remote
 from vlgraft.data.storage.local import find_local
 from vlgraft.errors import UserError, first_line
+from vlgraft.lineage import stage_inputs
 
 LIBRARY_PARTS = ("config", "data", "model", "train", "evaluation")
 MODELS = paths.SNAPSHOT / "models.json"
-ADAPTER = paths.SNAPSHOT / "adapter.json"
 SOURCES = paths.SNAPSHOT / "sources.json"
 
 
@@ -28,8 +29,8 @@ def take_snapshot(settings: Settings) -> None:
     for part in LIBRARY_PARTS:
         _write(paths.SNAPSHOT / "code" / f"{part}.json", code_digest(Path(__file__).parent / part))
     _write(MODELS, pin_models(settings, paths.CACHE))
-    # Only a text model has adapters in its first stage, so only its first stage depends on them.
-    _write(ADAPTER, None if settings.model.vision else settings.finetune.lora.model_dump())
+    for stage in ("pretrain", "finetune"):
+        _write(paths.SNAPSHOT / f"{stage}.json", stage_inputs(stage, settings))
     _generate_missing_sources(settings.data)
     reader = SourceReader(settings, paths.CACHE)
     digests = {

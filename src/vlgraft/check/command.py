@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vlgraft import paths
+from vlgraft.config.data import SPLITS, SourceSettings
 from vlgraft.config.params import as_override, parse_settings, read_params, with_overrides
-from vlgraft.config.schema import SPLITS, Settings, SourceSettings
+from vlgraft.config.schema import Settings
 from vlgraft.data.reading import SourceReader
 from vlgraft.data.rows import Row, writing_rows
 from vlgraft.data.tally import Tally, check_rejections

@@ -9,7 +9,7 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from vlgraft.config.schema import TrainSettings
+from vlgraft.config.training import TrainSettings
 from vlgraft.console import printable
 from vlgraft.data.encode import RowEncoder
 from vlgraft.data.packs import PrefixTree

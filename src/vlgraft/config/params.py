@@ -11,7 +11,9 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from ruamel.yaml import YAML, YAMLError
 
-from vlgraft.config.schema import ONE, SEVERAL, Section, Settings, SourceSettings
+from vlgraft.config.data import ONE, SEVERAL, SourceSettings
+from vlgraft.config.schema import Settings
+from vlgraft.config.section import Section
 from vlgraft.errors import UserError
 
 
@@ -47,7 +49,12 @@ def with_overrides(text: str, overrides: Sequence[str]) -> str:
         key, equals, value = override.partition("=")
         if not equals:
             raise UserError(f"--set {override} has no value. Write --set {override}=VALUE.")
-        if key not in dict(fields()) and not key.rpartition(".")[0].endswith(".columns"):
+        is_raw = key.startswith("hardware.deepspeed.")
+        if (
+            key not in dict(fields())
+            and not key.rpartition(".")[0].endswith(".columns")
+            and not is_raw
+        ):
             raise UserError(_unknown_key(key))
         *parents, name = key.split(".")
         section = params
@@ -109,6 +116,10 @@ def _explain(error: Mapping[str, Any]) -> str:
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if error["type"] == "model_type":
         reason = f"it should hold the keys {', '.join(_keys_under(key))}"
+    if isinstance(error["input"], dict) and error["type"] == "value_error":
+        return f"{key or 'params.yaml'}: {reason}."
+    if "credentials" in reason:
+        return f"{key} cannot hold a password: {reason}."
     message = (
         f"{key or 'params.yaml'} cannot be {json.dumps(error['input'], default=str)}: {reason}."
     )

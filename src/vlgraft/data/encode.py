@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from vlgraft.config.data import DataSettings
 from vlgraft.config.pretrained import BaseModels, context_length
-from vlgraft.config.schema import DataSettings
 from vlgraft.data.dialogues import DialogueEncoder
 from vlgraft.data.literal import LiteralTokenizer
 from vlgraft.data.passages import read_tokens

@@ -20,6 +20,7 @@ class PackShape:
     length: int  # A sequence longer than this gets a longer pack of its own.
     padded: bool = False  # Compiled layers want every pack to have the same length.
     shared: bool = True  # False gives each sequence its own pack.
+    lockstep: bool = False  # ZeRO 2 and 3 talk in every pass, so each rank needs as many packs.
 
 
 @dataclass(frozen=True)
@@ -69,15 +70,28 @@ class PrefixTree:
         """This rank's packs. Ranks take neighbouring branches, with about equal tokens."""
         midpoints = np.cumsum(self._added) - self._added / 2
         owners = np.minimum(midpoints * num_ranks // self.num_tokens, num_ranks - 1)
+        shares = [self._members(np.flatnonzero(owners == x), shape) for x in range(num_ranks)]
+        packs = [self._pack(indices, shape) for indices in shares[rank]]
+        wanted = max(map(len, shares)) if shape.lockstep else 1
+        return packs + [self._idle_pack(shape)] * (wanted - len(packs))
+
+    def _members(self, branches: np.ndarray, shape: PackShape) -> list[list[int]]:
         members: list[list[int]] = []
         size = 0
-        for index in np.flatnonzero(owners == rank).tolist():
+        for index in branches.tolist():
             size += self._added[index]
             if not members or not shape.shared or size > shape.length:
                 members.append([])
                 size = len(self._branches[index].inputs)
             members[-1].append(index)
-        return [self._pack(indices, shape) for indices in members]
+        return members
+
+    def _idle_pack(self, shape: PackShape) -> Pack:
+        """All padding, for a rank that must take part in a pass but has nothing to add."""
+        length = shape.length if shape.padded else 1
+        zeros, none = np.zeros(length, np.int64), np.zeros(0, np.int64)
+        itself = np.arange(1, length + 1, dtype=np.int32)
+        return Pack(zeros, zeros, itself, [], none, none, none, none, self._num_rows)
 
     def _expand(self, row: Row, row_index: int) -> Iterator[Branch]:
         patches = np.arange(self._num_image_tokens)

@@ -7,7 +7,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from vlgraft.config.schema import Settings, SourceSettings
+from vlgraft.config.data import SourceSettings
+from vlgraft.config.schema import Settings
 from vlgraft.data.catalog import Catalog, Summary, write_catalog
 from vlgraft.data.digests import UNREADABLE, DigestCache, code_digest, combined_digest, file_version
 from vlgraft.data.readers.folders import ROW_SUFFIXES, TEXT_SUFFIXES, choose_files, suffix_of

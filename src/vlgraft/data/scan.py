@@ -9,7 +9,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vlgraft.config.schema import SourceSettings
+from vlgraft.config.data import SourceSettings
 from vlgraft.console import progress
 from vlgraft.data.catalog import Chunk, Summary
 from vlgraft.data.formats.columns import Columns, plain_name

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from vlgraft.config.schema import SourceSettings
+from vlgraft.config.data import SourceSettings
 from vlgraft.data.catalog import SUBJECT, Catalog
 from vlgraft.data.digests import UNREADABLE, combined_digest
 from vlgraft.data.records import ImageFile, Record, Rejection

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import xxhash
 
-from vlgraft.config.schema import Holdout
+from vlgraft.config.data import Holdout
 from vlgraft.data.source import Source
 
 

@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from vlgraft.config.schema import Budget, TrainSettings
+from vlgraft.config.training import Budget, TrainSettings
+from vlgraft.errors import UserError
 
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 def plan_dataset(dataset: Any, settings: TrainSettings, seed: int) -> list[np.ndarray]:
     """The row indices of every step."""
+    rows = np.setdiff1d(np.arange(len(dataset)), validation_rows(dataset, settings, seed))
     names = ("image_group", "num_tokens", "source", "weight")
-    groups, num_tokens, sources, weights = (dataset.data[name].to_numpy() for name in names)
+    groups, num_tokens, sources, weights = (dataset.data[x].to_numpy()[rows] for x in names)
     # Numbered as they first appear, so that a source's groups are neighbours.
     _, firsts, groups = np.unique(groups, return_index=True, return_inverse=True)
     groups = np.argsort(np.argsort(firsts))[groups]
@@ -23,7 +25,20 @@ def plan_dataset(dataset: Any, settings: TrainSettings, seed: int) -> list[np.nd
     if weights.any():
         shares = weights.astype(float) / np.bincount(sources)[sources]
         repeats = shares / shares.mean()
-    return plan_steps(groups, num_tokens, settings, seed, repeats)
+    return [rows[step] for step in plan_steps(groups, num_tokens, settings, seed, repeats)]
+
+
+def validation_rows(dataset: Any, settings: TrainSettings, seed: int) -> np.ndarray:
+    """At least as many as the settings ask for, with all the rows of each image among them."""
+    if not settings.validation_rows:
+        return np.zeros(0, int)
+    _, groups = np.unique(dataset.data["image_group"].to_numpy(), return_inverse=True)
+    turns = np.random.default_rng(seed).permutation(groups.max() + 1)[groups]
+    order = np.argsort(turns, kind="stable")
+    last_turn = turns[order[: settings.validation_rows][-1]]
+    if (num_rows := int((turns <= last_turn).sum())) > len(dataset) / 2:
+        raise UserError(f"validation_rows would take over half of the {len(dataset):,} rows.")
+    return order[:num_rows]
 
 
 def plan_steps(

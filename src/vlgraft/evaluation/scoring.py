@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from datasets import Dataset
 
 from vlgraft.config.schema import Settings
@@ -14,7 +13,7 @@ from vlgraft.data.records import ImageFile
 from vlgraft.data.rows import IMAGE, Row, longest_input, read_rows
 from vlgraft.evaluation.generation import Prompt, generate_answers
 from vlgraft.evaluation.metrics import exact_match
-from vlgraft.model.batches import load_batches
+from vlgraft.model.batches import load_batches, summed_loss
 from vlgraft.model.device import local_device
 from vlgraft.model.features import Features, feature_store
 from vlgraft.model.head import Head, find_head
@@ -105,14 +104,12 @@ def swapped_images(rows: Sequence[Row], seed: int) -> dict[str, ImageFile]:
     return {image.digest: cycle[index - 1] for index, image in enumerate(cycle)}
 
 
-@torch.no_grad()
 def _held_out_loss(model: PackedModel, dataset: Dataset, store: Features) -> float:
     """The mean over all targets."""
     order = np.argsort(dataset.data["image_group"].to_numpy(), kind="stable")
     steps = np.split(order, range(ROWS_PER_STEP, len(order), ROWS_PER_STEP))
     batches = load_batches(dataset, steps, model.dense_shape(), store)
-    total, num_targets = 0.0, 0
-    for batch in progress(batches, "Held-out loss", "batches", len(steps)):
-        total += sum(model(pack, features).sum().item() for pack, features in batch.packs)
-        num_targets += sum(row.num_targets for row in batch.rows)
+    total, num_targets = summed_loss(
+        model, progress(batches, "Held-out loss", "batches", len(steps))
+    )
     return total / num_targets

@@ -5,6 +5,7 @@ the tree and cut down to a token's ancestors, so no architecture needs code here
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from vlgraft.model.compare import agree
+from vlgraft.model.sharding import runnable
 
 TREE_ATTENTION = "vlgraft_tree"
 
@@ -50,14 +52,11 @@ def enable_tree_attention(decoder: Any, max_length: int) -> bool:
     AttentionInterface.register(TREE_ATTENTION, _attend)
     AttentionMaskInterface.register(TREE_ATTENTION, _build_mask)
     original = decoder.config._attn_implementation
-    try:
+    with suppress(NotImplementedError, TypeError, ValueError), runnable(decoder):
         decoder.set_attn_implementation(TREE_ATTENTION)
-        if decoder.config._attn_implementation == TREE_ATTENTION and _packs_exactly(
-            decoder, max_length
-        ):
+        is_switched = decoder.config._attn_implementation == TREE_ATTENTION
+        if is_switched and _packs_exactly(decoder, max_length):
             return True
-    except (NotImplementedError, TypeError, ValueError):
-        pass
     decoder.set_attn_implementation(original)
     return False
 

@@ -3,7 +3,7 @@
 import torch
 
 # Relative error that rounding alone can cause at the output of a deep model.
-TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -17,9 +17,11 @@ from vlgraft.data.rows import Row
 from vlgraft.errors import UserError
 from vlgraft.model.bundle import load_bundle
 from vlgraft.model.compare import agree, relative_error
+from vlgraft.model.device import DTYPES
 from vlgraft.model.graft import Graft
 from vlgraft.model.head import Head, find_head
 from vlgraft.model.lora import merge_adapter
+from vlgraft.model.rounding import round_at_random
 from vlgraft.model.stock import is_llava, load_export, save_export
 
 QUESTION, ANSWER = "What?", "A fractal."
@@ -50,8 +52,13 @@ def export_bundle(
 
 
 def _save_merged(graft: Graft, folder: Path) -> None:
+    torch.manual_seed(0)
     if graft.adapter is not None:
         merge_adapter(graft.adapter)
+    for part in sorted(graft.changed):  # These were kept in fp32.
+        for weight in getattr(graft, part).parameters():
+            weight.data = round_at_random(weight.data, DTYPES[graft.precision])
+        getattr(graft, part).config.dtype = DTYPES[graft.precision]
     save_export(graft, folder)
     for weights in folder.glob("*.safetensors"):  # Written for their owner only, unlike the rest.
         shutil.copymode(folder / "config.json", weights)

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from vlgraft.data.images import load_image, pixel_digest
 from vlgraft.data.records import ImageFile
+from vlgraft.data.storage.files import writing_whole
 from vlgraft.errors import UserError
 from vlgraft.launch import num_ranks
 from vlgraft.model.vision import Encoder
@@ -62,15 +64,8 @@ class FeatureStore:
         return torch.cat([none, *(features[image.digest] for image in images)])
 
     def _fetch(self, image: ImageFile) -> Tensor | np.ndarray:
-        if (cached := self._read(image.digest)) is not None:
-            return cached
-        try:
-            picture = load_image(image.path)
-        except Exception:  # It decoded in `prepare`, so any failure means that it changed.
-            picture = None
-        if picture is None or pixel_digest(picture) != image.digest:
-            raise UserError(f"{image.path} changed while the pipeline ran. Run it again.")
-        return self.encoder.preprocess(picture)
+        cached = self._read(image.digest)
+        return _pixels(self.encoder, image) if cached is None else cached
 
     def _read(self, digest: str) -> Tensor | None:
         try:
@@ -84,10 +79,31 @@ class FeatureStore:
         num_fitting = max(0, int(self._room // encoded[0].nbytes))
         for digest, features in zip(digests, encoded[:num_fitting].cpu(), strict=False):
             data = safetensors.torch.save({"features": features.clone()})
-            partial = self._folder / f"{digest}.{os.getpid()}"
-            partial.write_bytes(data)
-            partial.replace(self._folder / digest)
+            with writing_whole(self._folder / digest) as file:
+                file.write(data)
             self._room -= len(data)
+
+
+class PixelStore:
+    """For an encoder that trains, whose features are out of date after every step."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder, self.num_tokens = encoder, encoder.num_tokens
+        self._readers = ThreadPoolExecutor(os.cpu_count())
+
+    def fetch(self, images: Iterable[ImageFile]) -> Fetched:
+        distinct = {image.digest: image for image in images}
+        pixels = self._readers.map(partial(_pixels, self.encoder), distinct.values())
+        return dict(zip(distinct, pixels, strict=True))
+
+    def features(self, fetched: Fetched) -> dict[str, Tensor]:
+        return {digest: torch.as_tensor(pixels) for digest, pixels in fetched.items()}
+
+    def stack(self, features: dict[str, Tensor], images: Sequence[ImageFile]) -> Tensor:
+        """[images, 3, size, size]. A blank stands in for none: every rank runs the encoder."""
+        size = self.encoder.tower.config.image_size
+        pixels = [features[image.digest] for image in images] or [torch.zeros(3, size, size)]
+        return torch.stack(pixels).to(self.encoder.device, self.encoder.dtype)
 
 
 class NoFeatures:
@@ -105,11 +121,21 @@ class NoFeatures:
         return torch.empty(0)
 
 
-Features = FeatureStore | NoFeatures
+Features = FeatureStore | PixelStore | NoFeatures
 
 
 def feature_store(encoder: Encoder | None, cache_root: Path, budget_gb: float) -> Features:
     return FeatureStore(encoder, cache_root, budget_gb) if encoder else NoFeatures()
+
+
+def _pixels(encoder: Encoder, image: ImageFile) -> np.ndarray:
+    try:
+        picture = load_image(image.path)
+    except Exception:  # It decoded in `prepare`, so any failure means that it changed.
+        picture = None
+    if picture is None or pixel_digest(picture) != image.digest:
+        raise UserError(f"{image.path} changed while the pipeline ran. Run it again.")
+    return encoder.preprocess(picture)
 
 
 def _make_room(own_folder: Path, budget: float) -> float:

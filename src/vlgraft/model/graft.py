@@ -1,6 +1,6 @@
 """The parts of a model, loaded and ready to train or export."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from vlgraft.config.pretrained import BaseModels
 from vlgraft.data.template import load_tokenizer
 from vlgraft.model.device import DTYPES
 from vlgraft.model.head import Head
-from vlgraft.model.language import load_language_model
+from vlgraft.model.language import Loading, load_language_model
 from vlgraft.model.packed import PackedModel
 from vlgraft.model.projector import Projector
 from vlgraft.model.vision import Encoder, load_image_processor, load_tower
@@ -18,7 +18,7 @@ from vlgraft.model.vision import Encoder, load_image_processor, load_tower
 @dataclass
 class Graft:
     base_models: BaseModels
-    precision: str  # "bf16" or "fp32"
+    precision: str  # "bf16", "fp16" or "fp32"
     tokenizer: Any
     language: Any
     head: Head
@@ -28,15 +28,23 @@ class Graft:
     tower: Any = None
     vision_layer: int = 0
     projector: Any = None
+    changed: set[str] = field(default_factory=set)  # Which of "language" and "tower" have trained.
 
     @classmethod
     def from_base_models(
-        cls, models: BaseModels, precision: str, device: torch.device, seed: int = 0
+        cls,
+        models: BaseModels,
+        precision: str,
+        device: torch.device,
+        seed: int = 0,
+        loading: Loading = Loading(),  # noqa: B008
     ) -> "Graft":
         """With a new projector, if there is an encoder."""
         has_vision, dtype = models.vision is not None, DTYPES[precision]
         tokenizer = load_tokenizer(models.language, has_vision)
-        language, head = load_language_model(models.language, tokenizer, dtype, device, has_vision)
+        language, head = load_language_model(
+            models.language, tokenizer, dtype, device, has_vision, loading
+        )
         graft = cls(models, precision, tokenizer, language, head)
         if has_vision:
             graft.vision_layer = models.vision_layer()
@@ -55,5 +63,7 @@ class Graft:
         """Uses up the tower, so the graft cannot be exported afterwards."""
         return self.tower and Encoder(self.tower, self.image_processor, self.vision_layer)
 
-    def packed(self, max_length: int) -> PackedModel:
-        return PackedModel(self.projector, self.language.base_model, self.head, max_length)
+    def packed(self, max_length: int, encoder: Encoder | None = None) -> PackedModel:
+        """With an `encoder`, it takes pixels in place of features."""
+        decoder, dtype = self.language.base_model, DTYPES[self.precision]
+        return PackedModel(self.projector, decoder, self.head, max_length, dtype, encoder)

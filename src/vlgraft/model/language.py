@@ -4,14 +4,15 @@ Stock Llava turns hidden states into logits with one bare matrix. Whatever else 
 is folded into that matrix before training, so the model that trains is the model that ships.
 """
 
+import importlib.util
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, BitsAndBytesConfig
 
 from vlgraft.config.pretrained import Pretrained
 from vlgraft.console import say
@@ -19,9 +20,16 @@ from vlgraft.data.template import end_token_id
 from vlgraft.errors import UserError, first_line
 from vlgraft.model.compare import agree
 from vlgraft.model.head import Head, find_head
+from vlgraft.model.sharding import gathered, runnable, sharding_as_it_loads
 from vlgraft.model.weights import load_frozen
 
 VOCABULARY_MULTIPLE = 64  # Tensor cores slow down severalfold on an odd-sized head.
+
+
+class Loading(NamedTuple):
+    in_fp32: bool = False  # Weights that train, or have, must not be rounded.
+    in_4_bits: bool = False
+    sharded: bool = False  # Over the ranks, as ZeRO-3 wants them.
 
 
 def load_language_model(
@@ -30,6 +38,7 @@ def load_language_model(
     dtype: torch.dtype,
     device: torch.device,
     for_llava: bool = True,
+    loading: Loading = Loading(),  # noqa: B008
 ) -> tuple[Any, Head]:
     config = pretrained.config()
     with refusing_if_not_exportable(pretrained):
@@ -39,11 +48,18 @@ def load_language_model(
             raise ValueError("it is not a text-only model")
     if getattr(config, "quantization_config", None):
         raise UserError(f"model.language: {pretrained.source} is quantized. Choose its original.")
-    model = load_frozen(pretrained, AutoModelForCausalLM, dtype=dtype)
-    with torch.no_grad(), refusing_if_not_exportable(pretrained):
-        _grow_vocabulary(model, len(tokenizer))
+    dtype = torch.float32 if loading.in_fp32 else dtype
+    options = _in_4_bits(dtype, device) if loading.in_4_bits else {}
+    with sharding_as_it_loads(dtype) if loading.sharded else nullcontext():
+        model = load_frozen(pretrained, AutoModelForCausalLM, dtype=dtype, **options)
+        with refusing_if_not_exportable(pretrained):
+            _grow_vocabulary(model, len(tokenizer))
+    model.requires_grad_(False).to(device)
+    for module in model.modules() if loading.in_4_bits else ():
+        # On such CPUs, bitsandbytes would switch to a kernel that silently passes no gradient.
+        module.support_avx512bf16_for_cpu = False
+    with torch.no_grad(), refusing_if_not_exportable(pretrained), runnable(model, changes=True):
         _separate_end_token(model, end_token_id(tokenizer), tokenizer.eos_token_id)
-        model.to(device)
         head = _make_head_bare(model) if for_llava else find_head(model)
     return model.requires_grad_(False), head
 
@@ -62,6 +78,19 @@ def refusing_if_not_exportable(pretrained: Pretrained) -> Iterator[None]:
         ) from None
 
 
+def _in_4_bits(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    if not importlib.util.find_spec("bitsandbytes"):
+        raise UserError("model.load_in_4bit needs bitsandbytes: install vlgraft's `qlora` extra.")
+    config = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+    return {"quantization_config": config, "device_map": {"": device}}
+
+
+@torch.no_grad()
 def _grow_vocabulary(model: Any, num_tokens: int) -> None:
     """New rows get the mean of the old ones, so their logits are never the highest."""
     old_size = model.get_input_embeddings().num_embeddings
@@ -70,8 +99,9 @@ def _grow_vocabulary(model: Any, num_tokens: int) -> None:
     new_size = math.ceil(num_tokens / VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
     model.resize_token_embeddings(new_size, mean_resizing=False)
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-        for table in layer.parameters():
-            table[old_size:] = table[:old_size].mean(0, dtype=torch.float32)
+        with gathered(layer.parameters(), changes=True):
+            for table in layer.parameters():
+                table[old_size:] = table[:old_size].mean(0, dtype=torch.float32)
 
 
 def _separate_end_token(model: Any, end_id: int, eos_id: int) -> None:
@@ -89,7 +119,7 @@ def _separate_end_token(model: Any, end_id: int, eos_id: int) -> None:
     if distances.min() < typical / 20:
         say("The end-of-turn token is untrained, so it starts as a variant of end-of-sequence.")
         direction = torch.randn(len(row), generator=torch.Generator().manual_seed(0))
-        head[end_id] = head[eos_id] + typical * direction / direction.norm()
+        head[end_id] = head[eos_id] + typical * (direction / direction.norm()).to(head.device)
 
 
 def _make_head_bare(model: Any) -> Head:

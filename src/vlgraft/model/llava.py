@@ -10,6 +10,7 @@ from vlgraft.data.records import IMAGE_PLACEHOLDER
 from vlgraft.model.compare import agree
 from vlgraft.model.graft import Graft
 from vlgraft.model.language import refusing_if_not_exportable
+from vlgraft.model.sharding import runnable
 from vlgraft.model.vision import num_class_tokens, num_patches
 
 
@@ -54,7 +55,7 @@ def llava_processor(graft: Graft) -> Any:
 def check_exportable(graft: Graft) -> None:
     """Fails before training unless stock Llava generates as the language model itself would."""
     language = graft.language
-    with refusing_if_not_exportable(graft.base_models.language):
+    with refusing_if_not_exportable(graft.base_models.language), runnable(language):
         embed = language.get_input_embeddings()
         # Like the embeddings of an image, these belong to no token.
         prompt = embed(torch.arange(8, device=language.device)[None]).roll(1, dims=-1)

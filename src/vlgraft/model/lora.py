@@ -9,8 +9,9 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
-from vlgraft.config.schema import Lora
+from vlgraft.config.training import Lora
 from vlgraft.errors import UserError, first_line
+from vlgraft.model.rounding import round_at_random
 from vlgraft.model.weights import layer_stack
 
 
@@ -28,6 +29,7 @@ def add_adapter(language: Any, settings: Lora, seed: int) -> Any:
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.alpha,
+        lora_dropout=settings.dropout,
         target_modules=settings.targets or "all-linear",
         exclude_modules=["router"],  # That of a mixture of experts may pose as a linear layer.
     )
@@ -39,23 +41,16 @@ def add_adapter(language: Any, settings: Lora, seed: int) -> Any:
 
 
 def merge_adapter(adapter: Any) -> None:
-    """Adds the updates to the base weights, and removes the LoRA layers.
-
-    Most updates are under half a bf16 step, so rounding to the nearest value would erase them:
-    about half of a short run's training. Rounding at random, in proportion, keeps them on average.
-    """
-    torch.manual_seed(0)
+    """Adds the updates to the base weights, and removes the LoRA layers."""
     for layer in layer_stack(adapter):  # One at a time, because fp32 doubles its size.
-        halves = [weight for weight in layer.parameters() if weight.dtype == torch.bfloat16]
-        for weight in halves:
+        dtypes = {weight: weight.dtype for weight in layer.parameters()}
+        for weight in dtypes:
             weight.data = weight.data.float()
         for module in layer.modules():
             if isinstance(module, LoraLayer):
                 module.merge(safe_merge=True)
-        for weight in halves:
-            bits = weight.data.view(torch.int32)
-            noise = torch.randint_like(bits, 1 << 16)
-            weight.data = ((bits + noise) & -(1 << 16)).view(torch.float32).bfloat16()
+        for weight, dtype in dtypes.items():
+            weight.data = round_at_random(weight.data, dtype)
     adapter.unload()
 
 
@@ -63,18 +58,25 @@ def save_adapter(adapter: Any, folder: Path) -> None:
     adapter.save_pretrained(str(folder), save_embedding_layers=False)
 
 
-def load_adapter(language: Any, folder: Path) -> Any:
+def new_adapter_like(language: Any, folder: Path) -> Any:
+    return peft.get_peft_model(language, peft.LoraConfig.from_pretrained(str(folder)))
+
+
+def load_adapter(adapter: Any, folder: Path) -> None:
     """Unlike PEFT's loader, this fails unless the file has exactly the adapter's weights."""
-    config = peft.LoraConfig.from_pretrained(str(folder))
-    config.inference_mode = False  # A later stage may go on training it.
-    adapter = peft.get_peft_model(language, config)
     path = folder / "adapter_model.safetensors"
+    if not path.is_file():
+        raise UserError(f"{path} is missing. No other form of adapter is loaded.")
     weights = load_file(path)
     expected = peft.get_peft_model_state_dict(adapter, save_embedding_layers=False)
     if mismatched := sorted(weights.keys() ^ expected.keys()):
         raise UserError(f"{path} does not fit the model: {mismatched[0]} is missing or unknown.")
+    saved, own = peft.LoraConfig.from_pretrained(str(folder)), adapter.peft_config["default"]
+    if (saved.r, saved.lora_alpha) != (own.r, own.lora_alpha):
+        raise UserError(
+            f"{folder} has rank {saved.r} and alpha {saved.lora_alpha}. Set finetune.lora to match."
+        )
     peft.set_peft_model_state_dict(adapter, weights)
-    return adapter
 
 
 def _linear_layers(language: Any) -> list[str]:

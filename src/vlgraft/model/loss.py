@@ -1,21 +1,36 @@
 """Cross-entropy at target positions, without ever holding all of their logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from vlgraft.model.device import computing_in
 from vlgraft.model.head import Head
 
 LOGITS_PER_CHUNK = 2**26  # 256 MB in fp32, whatever the vocabulary and the number of targets.
 
 
-def target_losses(hidden: Tensor, head: Head, targets: Tensor, compiled: bool = False) -> Tensor:
+def target_losses(
+    hidden: Tensor,
+    head: Head,
+    targets: Tensor,
+    compiled: bool = False,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
     """[targets, width], [targets] -> [targets] in fp32."""
     if head.weight.requires_grad:
-        raise ValueError("The chunked loss computes no gradient for the head.")
+        # Its gradient sums over targets whose weights are not known yet, so logits are made twice.
+        def losses(states: Tensor, ids: Tensor) -> Tensor:
+            with computing_in(dtype, states.device):
+                return F.cross_entropy(head.logits(states), ids, reduction="none")
+
+        chunks = _in_chunks(hidden, head, targets)
+        return torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])
     chunk_loss = _compiled_chunk_loss() if compiled else _chunk_loss
     return _ChunkedCrossEntropy.apply(hidden.to(head.weight.dtype), head, targets, chunk_loss)
 
@@ -27,10 +42,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, head: Head, targets: Tensor, chunk_loss: Callable[..., Any]
     ) -> Tensor:
-        size = max(1, LOGITS_PER_CHUNK // len(head.weight))
         chunks = [
             chunk_loss(states, head, ids, ctx.needs_input_grad[0])
-            for states, ids in zip(hidden.split(size), targets.split(size), strict=True)
+            for states, ids in _in_chunks(hidden, head, targets)
         ]
         if ctx.needs_input_grad[0]:
             ctx.save_for_backward(torch.cat([gradient for _, gradient in chunks]))
@@ -40,6 +54,11 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
         (gradient,) = ctx.saved_tensors
         return (gradient * weights[:, None]).to(gradient.dtype), None, None, None
+
+
+def _in_chunks(hidden: Tensor, head: Head, targets: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    size = max(1, LOGITS_PER_CHUNK // len(head.weight))
+    return zip(hidden.split(size), targets.split(size), strict=True)
 
 
 def _chunk_loss(

@@ -1,4 +1,4 @@
-"""The frozen vision encoder: pixels in, one feature vector for each patch out."""
+"""The vision encoder: pixels in, one feature vector for each patch out."""
 
 import json
 from collections.abc import Sequence
@@ -79,7 +79,7 @@ class Encoder:
         self.num_tokens = num_patches(tower)
         self.shape = (self.num_tokens, tower.config.hidden_size)
         self.dtype, self.device = tower.dtype, tower.device
-        self._tower, self._image_processor = tower, image_processor
+        self.tower, self._image_processor = tower, image_processor
         self._layers = layer_stack(tower)
         del self._layers[layer:]
 
@@ -90,22 +90,34 @@ class Encoder:
     @torch.no_grad()
     def encode(self, pixels: Sequence[np.ndarray]) -> Tensor:
         """[images, tokens, width]"""
-        batch = torch.from_numpy(np.stack(pixels)).to(self.device, self.dtype)
+        return self.run(torch.from_numpy(np.stack(pixels)).to(self.device, self.dtype))
+
+    def unfreeze(self) -> None:
+        """Only the weights that the features depend on, so that each always has a gradient."""
+        self.tower.float().requires_grad_(True)
+        self.dtype, size = torch.float32, self.tower.config.image_size
+        weights = list(self.tower.parameters())
+        features = self.run(torch.zeros(1, 3, size, size, device=self.device))
+        gradients = torch.autograd.grad(features.sum(), weights, allow_unused=True)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.requires_grad_(gradient is not None)
+
+    def run(self, batch: Tensor) -> Tensor:
         # The tower's own output has been through a final norm, which Llava's features have not.
         outputs: list[Tensor] = []
         with self._layers[-1].register_forward_hook(lambda *call: outputs.append(call[-1])):
-            self._tower(batch)
+            self.tower(batch)
         return outputs[0][:, -self.num_tokens :]
 
     def fingerprint(self) -> str:
         """Equal for two encoders only if they give an image the same features."""
-        config = self._tower.config.to_dict()
+        config = self.tower.config.to_dict()
         for irrelevant in ("_name_or_path", "architectures", "dtype"):
             config.pop(irrelevant, None)
         ramp = Image.linear_gradient("L").rotate(30).convert("RGB")  # Shows the preprocessing.
         digest = xxhash.xxh3_128(json.dumps(config, sort_keys=True, default=str).encode())
         digest.update(self.preprocess(ramp).tobytes())
-        for name, weight in sorted(self._tower.named_parameters()):
+        for name, weight in sorted(self.tower.named_parameters()):
             if not name.startswith("pooler."):
                 digest.update(weight.detach().cpu().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()

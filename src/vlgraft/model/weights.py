@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import transformers
 from huggingface_hub.utils import enable_progress_bars
 from torch import nn
@@ -26,7 +27,15 @@ def load_frozen(pretrained: Pretrained, auto_class: Any, **options: Any) -> Any:
     return model.requires_grad_(False)
 
 
+def full_shape(weight: nn.Parameter) -> torch.Size:
+    """Also of a weight that is sharded, or packed into 4 bits."""
+    packed = getattr(weight, "quant_state", None)
+    return torch.Size(packed.shape if packed else getattr(weight, "ds_shape", weight.shape))
+
+
 def layer_stack(model: Any) -> Any:
     """The list of transformer layers, whatever the architecture calls it."""
     stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
-    return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()))
+    return max(
+        stacks, key=lambda stack: sum(full_shape(weight).numel() for weight in stack.parameters())
+    )

@@ -1,61 +1,75 @@
-"""Puts a model and its optimizer on the DeepSpeed engine."""
+"""Puts a model and its optimizer on the DeepSpeed engine.
+
+DeepSpeed runs in its fp32 mode at every precision. Trained weights are fp32, frozen ones are not
+its concern, and autocast picks the precision of each product. So no ZeRO stage changes the result.
+"""
 
 import math
-import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from pydantic import ValidationError
 
-from vlgraft.launch import RENDEZVOUS_VARIABLE
+from vlgraft.config.hardware import Hardware
+from vlgraft.config.training import TrainSettings
+from vlgraft.errors import UserError
+from vlgraft.model.packed import PackedModel
+from vlgraft.train.ranks import join_ranks
+
+BUCKET_SIZE = 50_000_000  # Values. DeepSpeed's default would set 2 GB aside, even for adapters.
 
 
-def adamw(model: torch.nn.Module) -> torch.optim.Optimizer:
+def adamw(model: PackedModel, settings: TrainSettings) -> torch.optim.Optimizer:
+    in_tower = set(model.tower.parameters()) if model.tower else set()
     trained = [weight for weight in model.parameters() if weight.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {"params": [each for each in trained if each not in in_tower], "peak_lr": settings.lr},
+        {"params": [each for each in trained if each in in_tower], "peak_lr": settings.vision_lr},
+    ]
+    groups = [group for group in groups if group["params"]]
     # The loop sets the rate. With 0.999, the large early gradients would damp hundreds of steps.
-    return torch.optim.AdamW(trained, lr=0, betas=(0.9, 0.95), weight_decay=0, fused=True)
+    return torch.optim.AdamW(groups, lr=0, betas=(0.9, 0.95), weight_decay=0, fused=True)
 
 
-def start_engine(
-    model: torch.nn.Module, optimizer: torch.optim.Optimizer, max_grad_norm: float | None
-) -> Any:
-    on_gpu = torch.cuda.is_available()
-    os.environ["DS_ACCELERATOR"] = "cuda" if on_gpu else "cpu"
-    import deepspeed
-
-    if not dist.is_initialized():
-        _join_ranks("nccl" if on_gpu else "gloo")
-    if not on_gpu:
-        # Otherwise DeepSpeed compiles a shared-memory all-reduce, which needs a C++ compiler.
-        deepspeed.ops.__compatible_ops__ = {}
+def engine_config(max_grad_norm: float | None, hardware: Hardware, stage: int) -> dict[str, Any]:
+    zero: dict[str, Any] = {"stage": stage}
+    if stage:
+        zero |= dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), BUCKET_SIZE)
+        zero["overlap_comm"] = False  # It needs to know in advance which pass is a step's last.
+    to_cpu = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
+    if hardware.offload:
+        zero["offload_optimizer"] = to_cpu
+    if hardware.offload == "parameters":
+        zero["offload_param"] = to_cpu
     config = {
         "train_micro_batch_size_per_gpu": 1,
         # A step has as many packs as its rows need, so the loop says when one ends.
         "managed_gradient_accumulation": False,
         # DeepSpeed measures the norm only when it clips.
         "gradient_clipping": max_grad_norm or math.inf,
-        # The state of a projector and adapters is too small to be worth sharding.
-        "zero_optimization": {"stage": 0},
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+        # PyTorch's fused AdamW runs on the CPU too, and needs no compiler.
+        "zero_force_ds_cpu_optimizer": False,
     }
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    return _merged(config, hardware.deepspeed or {})
 
 
-def leave_ranks() -> None:
-    """Only after success: a rank that failed would wait here for those that wait for it."""
-    dist.destroy_process_group()
+def start_engine(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any]
+) -> Any:
+    join_ranks()
+    import deepspeed
+
+    try:
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        raise UserError(f"hardware.deepspeed: DeepSpeed refuses {key}: {problem['msg']}.") from None
 
 
-def _join_ranks(backend: str) -> None:
-    """Ranks meet through a file, so runs on one machine never compete for a port."""
-    num_ranks = int(os.environ.setdefault("WORLD_SIZE", "1"))
-    rank = int(os.environ.setdefault("RANK", "0"))
-    os.environ.setdefault("LOCAL_RANK", "0")
-    if os.uname().sysname == "Linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    store = (
-        dist.FileStore(os.environ[RENDEZVOUS_VARIABLE], num_ranks)
-        if num_ranks > 1
-        else dist.HashStore()
-    )
-    dist.init_process_group(backend, store=store, rank=rank, world_size=num_ranks)
+def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    both = {key for key in over if isinstance(base.get(key), dict) and isinstance(over[key], dict)}
+    return {**base, **over, **{key: _merged(base[key], over[key]) for key in both}}

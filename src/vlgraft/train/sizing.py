@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from vlgraft.data.packs import PackShape
+from vlgraft.launch import num_ranks
 from vlgraft.model.packed import PackedModel
-from vlgraft.model.weights import layer_stack
+from vlgraft.model.weights import full_shape, layer_stack
 
 MAX_PACK_LENGTH = 32_768
 BLOCK = 128  # FlexAttention's
@@ -26,18 +28,28 @@ def compiled_shape(step_sizes: Sequence[float], longest_row: int, limit: int) ->
 
 
 def tokens_that_fit(model: PackedModel, checkpointing: bool, free_bytes: int) -> int:
-    # For backward, a layer keeps about the inputs and outputs of its frozen matrices.
-    kept = [
-        sum(
-            sum(each.shape[-2:])
-            for each in layer.parameters()
-            if each.ndim > 1 and not each.requires_grad
-        )
-        for layer in layer_stack(model.decoder)
-    ]
-    # With checkpointing it keeps its own input, and one layer at a time holds all the rest.
-    width = model.decoder.config.hidden_size
-    values = 2 * max(kept) + width * len(kept) if checkpointing else sum(kept)
-    return min(
-        int(USABLE_MEMORY * free_bytes / (values * model.decoder.dtype.itemsize)), MAX_PACK_LENGTH
-    )
+    # For backward, a layer keeps about the inputs and outputs of its matrices.
+    def kept_by(stack: Any) -> int:
+        kept = [
+            sum(
+                sum(shape[-2:])
+                for name, weight in layer.named_parameters()
+                if len(shape := full_shape(weight)) > 1 and ".lora_" not in f".{name}"
+            )
+            for layer in layer_stack(stack)
+        ]
+        # With checkpointing it keeps its own input, and one layer at a time holds all the rest.
+        return 2 * max(kept) + stack.config.hidden_size * len(kept) if checkpointing else sum(kept)
+
+    values = sum(map(kept_by, filter(None, (model.decoder, model.tower))))
+    fitting = int(USABLE_MEMORY * free_bytes / (values * model.dtype.itemsize))
+    return max(1, min(fitting, MAX_PACK_LENGTH))
+
+
+def bytes_yet_to_come(model: PackedModel, stage: int, is_offloaded: bool) -> int:
+    """What training will add on each device, apart from activations."""
+    size = sum(full_shape(each).numel() for each in model.parameters() if each.requires_grad)
+    shares = [num_ranks() if stage >= each else 1 for each in (1, 2)]
+    # AdamW's two moments and the gradient, in fp32. ZeRO keeps a master copy beside them.
+    state = 0 if is_offloaded else (12 if stage else 8) * size // shares[0]
+    return state + 4 * size // shares[1]

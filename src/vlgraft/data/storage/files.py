@@ -1,5 +1,7 @@
 """What all the places that hold files have in common."""
 
+import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,3 +50,10 @@ def writing_whole(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Some network file systems have no hard links.
+        shutil.copyfile(source, target)

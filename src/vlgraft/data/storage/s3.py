@@ -31,8 +31,8 @@ class S3:
                 return Listing([file])
             search = self._fs.glob if is_glob(location) else self._fs.find
             files = sorted(_files(search(location, detail=True).values()))
-            if not files:  # s3fs takes a missing bucket for an empty one. This does not.
-                self._fs.call_s3("list_objects_v2", Bucket=_bucket(location), MaxKeys=1)
+            if not files:
+                check_bucket(self._fs, location)
                 raise UserError(f"There is nothing at {location}.")
         return Listing(files, None if is_glob(location) else location.rstrip("/"))
 
@@ -74,6 +74,12 @@ class S3:
         return None
 
 
+def check_bucket(fs: S3FileSystem, location: str) -> None:
+    """s3fs takes a missing bucket for an empty one. This does not."""
+    bucket, _, prefix = location.removeprefix("s3://").partition("/")
+    fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
+
+
 @contextmanager
 def explaining(location: str) -> Iterator[None]:
     try:
@@ -90,7 +96,7 @@ def explaining(location: str) -> Iterator[None]:
             raise UserError(
                 f"S3 refuses your credentials for {location}: {first_line(error).rstrip('.')}."
             ) from None
-        raise UserError(f"Cannot fetch {location}: {first_line(error).rstrip('.')}.") from None
+        raise UserError(f"Cannot reach {location}: {first_line(error).rstrip('.')}.") from None
 
 
 def _files(entries: Iterable[dict[str, Any]]) -> Iterator[File]:

@@ -1,0 +1,1 @@
+"""Records stages in MLflow, by way of an outbox on disk that outlasts any outage."""

@@ -1,0 +1,64 @@
+"""What is still to be sent to MLflow: for each run, a journal of events and its files."""
+
+import json
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from vlgraft import paths
+
+
+def tracking_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{paths.MLFLOW_STORE}"
+
+
+def outbox_folder() -> Path:
+    """Each server has its own, under a name that gives away no password."""
+    address = re.sub(r"//[^/]*@", "//", tracking_uri())
+    return paths.MLFLOW_OUTBOX / xxhash.xxh3_64_hexdigest(address.encode())
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.key = folder, folder.name
+        self._events, self._sent = folder / "events.jsonl", folder / "sent"
+
+    def append(self, event: dict[str, Any]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self._events.open("a") as file:
+            file.write(f"\n{json.dumps(event)}\n")  # The first line break ends a torn line.
+
+    def events(self, start: int = 0) -> list[tuple[dict[str, Any], int]]:
+        """Each event from this offset on, with the offset that follows it."""
+        if not self._events.exists():
+            return []
+        events = []
+        with self._events.open("rb") as file:
+            file.seek(start)
+            for line in file:
+                start += len(line)
+                if line.endswith(b"}\n"):
+                    with suppress(ValueError):
+                        events.append((json.loads(line), start))
+        return events
+
+    def unsent(self) -> list[tuple[dict[str, Any], int]]:
+        text = self._sent.read_text() if self._sent.exists() else ""
+        return self.events(int(text or 0))  # Sending an event twice does no harm.
+
+    def mark_sent(self, offset: int) -> None:
+        self._sent.write_text(str(offset))
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def waiting_journals() -> list[Journal]:
+    """Oldest first."""
+    files = sorted(outbox_folder().glob("*/events.jsonl"), key=lambda path: path.stat().st_mtime)
+    return [journal for file in files if (journal := Journal(file.parent)).unsent()]

@@ -1,0 +1,108 @@
+"""A stage as an MLflow run."""
+
+import functools
+import json
+import os
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from vlgraft.config.params import fields
+from vlgraft.config.schema import Settings
+from vlgraft.config.section import Section
+from vlgraft.console import say
+from vlgraft.data.storage.files import link_or_copy
+from vlgraft.errors import Stopped
+from vlgraft.tracking.delivery import Courier
+from vlgraft.tracking.outbox import Journal, outbox_folder
+
+LONGEST_PARAMETER = 6000  # MLflow's limit. `settings.json` has them whole.
+LARGEST_FOLDER = 2 * 10**9
+SECRET_NAME = re.compile("api_?key|token|secret|password", re.IGNORECASE)
+
+
+class Run:
+    def __init__(self, journal: Journal, courier: Courier) -> None:
+        self._journal, self._courier = journal, courier
+        self._last_step = max((event.get("step", 0) for event, _ in journal.events()), default=0)
+
+    def log_metrics(
+        self, metrics: Mapping[str, float | None], step: int = 0, at: float | None = None
+    ) -> None:
+        """A step that was logged before a restart is not logged again."""
+        if not 0 < step <= self._last_step:
+            known = {name: float(value) for name, value in metrics.items() if value is not None}
+            self._journal.append({"metrics": known, "step": step, "time": _milliseconds(at)})
+            self._courier.nudge()
+
+    def log_file(self, path: Path) -> None:
+        with self._parcel() as parcel:
+            shutil.copyfile(path, parcel / path.name)
+
+    def log_json(self, content: Mapping[str, Any], name: str) -> None:
+        with self._parcel() as parcel:
+            (parcel / name).write_text(json.dumps(_redacted(content), indent=2))
+
+    def log_folder(self, folder: Path, name: str) -> None:
+        if sum(path.stat().st_size for path in folder.rglob("*")) > LARGEST_FOLDER:
+            say(f"{folder} is too large to copy to MLflow. `dvc push` stores it.")
+            return
+        with self._parcel() as parcel:
+            shutil.copytree(folder, parcel / name, copy_function=link_or_copy)
+
+    @contextmanager
+    def _parcel(self) -> Iterator[Path]:
+        """Files wait as copies, because a later run may replace them."""
+        (parcel := self._journal.folder / uuid.uuid4().hex).mkdir()
+        yield parcel
+        self._journal.append({"files": parcel.name})
+
+
+@contextmanager
+def tracked_run(
+    stage: str, settings: Settings, name: str | None = None, key: str | None = None
+) -> Iterator[Run]:
+    """With the `key` of an earlier call, it continues that run."""
+    journal = Journal(outbox_folder() / (key or uuid.uuid4().hex))
+    experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "vlgraft"
+    opening = {"experiment": experiment, "stage": stage, "name": name or stage}
+    journal.append(opening | {"params": _params(settings), "time": _milliseconds()})
+    courier, status = Courier(), "FAILED"
+    try:
+        run = Run(journal, courier)
+        run.log_json(settings.model_dump(), "settings.json")
+        yield run
+        status = "FINISHED"
+    except (KeyboardInterrupt, Stopped):
+        status = "KILLED"
+        raise
+    finally:
+        with suppress(OSError):  # On a full disk, the stage's own error is the one to show.
+            is_final = status == "FINISHED" or not key
+            journal.append({"status": status, "time": _milliseconds(), "is_final": is_final})
+        courier.close()
+
+
+def _params(settings: Settings) -> dict[str, str]:
+    values = {key: functools.reduce(getattr, key.split("."), settings) for key, _ in fields()}
+    plain = {key: each for key, each in values.items() if not isinstance(each, Section)}
+    return {key: str(_redacted(each))[:LONGEST_PARAMETER] for key, each in plain.items()}
+
+
+def _redacted(value: Any) -> Any:
+    """Raw DeepSpeed keys may hold a monitor's API key."""
+    if not isinstance(value, Mapping):
+        return value
+    return {
+        key: "(hidden)" if isinstance(each, str) and SECRET_NAME.search(key) else _redacted(each)
+        for key, each in value.items()
+    }
+
+
+def _milliseconds(seconds: float | None = None) -> int:
+    return int(1000 * (seconds or time.time()))
