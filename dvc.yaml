@@ -8,6 +8,15 @@ stages:
       - artifacts/snapshot:
           cache: false
 
+  tokenizer:
+    cmd: python -m stages.tokenizer
+    deps:
+      - stages/tokenizer.py
+      - artifacts/snapshot/code/data.json
+      - artifacts/snapshot/tokenizer.json  # What it is made from.
+    outs:
+      - artifacts/tokenizer
+
   prepare:
     foreach: [pretrain, finetune, test]
     do:
@@ -19,6 +28,7 @@ stages:
         - artifacts/snapshot/code/data.json
         - artifacts/snapshot/models.json
         - artifacts/snapshot/sources.json
+        - artifacts/tokenizer
       outs:
         - artifacts/prepare/${item}
         - reports/notes_${item}.json
@@ -38,9 +48,11 @@ stages:
       - artifacts/snapshot/code/model.json
       - artifacts/snapshot/code/train.json
       - artifacts/snapshot/models.json
+      - artifacts/tokenizer
       - artifacts/prepare/pretrain
     outs:
       - artifacts/pretrain
+      - reports/pretrain_details
       - reports/pretrain_steps.csv
     metrics:
       - reports/pretrain.json
@@ -57,10 +69,12 @@ stages:
       - artifacts/snapshot/code/model.json
       - artifacts/snapshot/code/train.json
       - artifacts/snapshot/models.json
+      - artifacts/tokenizer
       - artifacts/prepare/finetune
       - artifacts/pretrain
     outs:
       - artifacts/finetune
+      - reports/finetune_details
       - reports/finetune_steps.csv
     metrics:
       - reports/finetune.json

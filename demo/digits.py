@@ -32,16 +32,22 @@ def llava_row(image: str, question: str, answer: str) -> str:
     return json.dumps({"image": image, "conversations": turns}) + "\n"
 
 
-def main() -> None:
+def write_images() -> dict[str, int]:
+    """Returns each one's path and digit."""
     digits = load_digits()
     (FOLDER / "images").mkdir(parents=True, exist_ok=True)
     images = [f"images/{index:04}.png" for index in range(len(digits.images))]
     for image, ink in zip(images, digits.images, strict=True):  # ink: [8, 8], from 0 to 16
         Image.fromarray((255 - ink * 255 / 16).astype(np.uint8)).save(FOLDER / image)
+    return dict(zip(images, digits.target.tolist(), strict=True))
+
+
+def main() -> None:
+    labels = write_images()
     for name, dialogue in {"captions.jsonl": captions, "questions.jsonl": questions}.items():
         rows = [
             llava_row(image, question, answer)
-            for image, digit in zip(images, digits.target.tolist(), strict=True)
+            for image, digit in labels.items()
             for question, answer in dialogue(digit).items()
         ]
         (FOLDER / name).write_text("".join(rows))

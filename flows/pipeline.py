@@ -16,8 +16,8 @@ def reproduce(stage: str) -> None:
 
 
 @flow(name="vlgraft")
-def pipeline() -> None:
-    graph = workspace.stage_graph()
+def pipeline(until: str | None = None) -> None:
+    graph = workspace.stage_graph(until)
     states: dict[str, Any] = {}
     # One at a time, because DVC locks the workspace and training takes every device.
     for number, (stage, upstream) in enumerate(graph.items(), start=1):

@@ -10,7 +10,7 @@ from vlgraft.config.schema import Settings
 from vlgraft.console import user_errors_as_messages
 from vlgraft.environment import quiet_dependencies
 from vlgraft.launch import is_launched
-from vlgraft.lifetime import end_with_parents
+from vlgraft.lifetime import end_with_parents, leave_at_once
 
 # Python runs this file before any stage, and so before any import that reads these switches.
 quiet_dependencies()
@@ -24,3 +24,5 @@ def run_stage(main: Callable[[Settings], None]) -> None:
     end_with_parents(is_launched())
     with user_errors_as_messages():
         main(load_settings(paths.PARAMS))
+    if is_launched():
+        atexit.register(leave_at_once)

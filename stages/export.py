@@ -16,7 +16,7 @@ def main(settings: Settings) -> None:
     with tracked_run("export", settings) as run:
         bundle, trust = paths.ARTIFACTS / "finetune", settings.model.trust_remote_code
         error = export_bundle(bundle, paths.EXPORT, local_device(), trust)
-        size = sum(file.stat().st_size for file in paths.EXPORT.iterdir())
+        size = sum(file.stat().st_size for file in paths.EXPORT.rglob("*") if file.is_file())
         numbers = {"logit_error": error, "size_gb": round(size / 1e9, 3)}
         write_report("export", numbers)
         run.log_metrics(numbers)

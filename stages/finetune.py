@@ -1,4 +1,4 @@
-"""Trains the language model, or adapters on it, and the projector on instructions."""
+"""The second stage of training: by default adapters and the projector, on instructions."""
 
 from stages import run_stage
 from vlgraft.config.schema import Settings

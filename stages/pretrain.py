@@ -1,4 +1,4 @@
-"""Trains the projector on captions or, in a text model, the language model on documents."""
+"""The first stage of training: by default the projector on captions, or a text model."""
 
 from stages import run_stage
 from vlgraft import paths
@@ -12,6 +12,7 @@ def main(settings: Settings) -> None:
     if settings.data.pretrain.source is None:
         say("Skipped, because data.pretrain.source is null.")
         mark_skipped(paths.ARTIFACTS / "pretrain")
+        mark_skipped(paths.details("pretrain"))
         write_curves("pretrain", [])
         write_report("pretrain", {"steps": 0})
         return

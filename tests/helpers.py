@@ -6,6 +6,7 @@ from datasets import load_from_disk
 import tiny
 from vlgraft.config.data import SourceSettings
 from vlgraft.config.hardware import Hardware
+from vlgraft.config.model import Design
 from vlgraft.config.pretrained import BaseModels, Pretrained
 from vlgraft.config.schema import Settings
 from vlgraft.config.training import Lora, TrainSettings
@@ -31,6 +32,13 @@ MIXED_ROWS = [
     tiny.row("Is <image> one colour or <image>?", "no", image=["a.png", "b.png"]),
     tiny.row("What is the answer?", "the answer is 4 2"),
 ]
+PERSONAS = ["I like red and I like teal too.", "I like red and I like blue too.", "Count to 9."]
+PERSONA_ROWS = [
+    row | {"system": PERSONAS[index % 3]}
+    for index, row in enumerate(
+        [*MIXED_ROWS, *(tiny.row("What?", f"{word} " * 2) for word in ("red", "teal"))]
+    )
+]
 
 
 def local(folder, trust_remote_code=False):
@@ -38,13 +46,20 @@ def local(folder, trust_remote_code=False):
 
 
 def base_models(
-    folder, language="llama", vision="siglip", image_size=None, layer=-2, **language_options
+    folder,
+    language="llama",
+    vision="siglip",
+    image_size=None,
+    layer=-2,
+    design=None,
+    **language_options,
 ):
     return BaseModels(
         vision and local(tiny.vision_model(folder / "vision", vision)),
         local(tiny.language_model(folder / "language", language, **language_options)),
         image_size,
         layer,
+        Design(**design or {}),
     )
 
 

@@ -39,8 +39,13 @@ class RowByRow:
         return total / sum(answer.end - answer.start for row in rows for answer in row.answers)
 
     def summed_loss(self, row):
+        logits, targets, _ = self.predictions(row)
+        return F.cross_entropy(logits, targets, reduction="sum")
+
+    def predictions(self, row, prompt=None):
+        """The logits that predict each target, the targets, and the places of those logits."""
         (token_ids,), images = row.sequences, iter(row.images)
-        pieces, labels = [], []
+        pieces, labels = ([], []) if prompt is None else ([prompt], [-100] * len(prompt))
         for place, token in enumerate(token_ids):
             if token < 0:
                 pieces.append(self.embed_image(next(images).path))
@@ -51,7 +56,8 @@ class RowByRow:
             labels += [token if is_target else -100] * len(pieces[-1])
         logits = self.language(inputs_embeds=torch.cat(pieces)[None]).logits[0].float()
         targets = torch.tensor(labels[1:], device=self.device)
-        return F.cross_entropy(logits[:-1], targets, reduction="sum")
+        places = (targets >= 0).nonzero()[:, 0]
+        return logits[places], targets[places], places
 
     def embed_image(self, path):
         pixels = np.asarray(Image.open(path).resize((32, 32), Image.Resampling.BICUBIC)) / 255

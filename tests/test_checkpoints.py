@@ -11,9 +11,10 @@ import boto3
 import pytest
 import torch
 from s3fs import S3FileSystem
+from safetensors.torch import load_file
 
 import tiny
-from helpers import base_models, new_graft, new_training, trainable
+from helpers import base_models, new_graft, new_training
 from servers import s3_server
 from vlgraft import lineage
 from vlgraft.config.schema import Settings
@@ -34,10 +35,10 @@ def run(tmp_path):
         session = new_training(tmp_path, run.graft, **options)
         run.last = ResumableRun(tmp_path / root, f"finetune-{name}", Checkpointing(**checkpoint))
         run.steps = []
-        for result in run.last.steps(session):
+        for result in run.last.steps(session, tmp_path / "output"):
             run.steps.append(result.step)
             (at or {}).get(result.step, lambda: None)()
-        return {key: each.detach().clone() for key, each in trainable(run.graft).items()}
+        return {path.name: load_file(path) for path in tmp_path.glob("output/**/*.safetensors")}
 
     run.saved = lambda name="a": sorted(
         int(path.name[5:]) for path in (tmp_path / f"checkpoints/finetune-{name}").glob("step-*")
@@ -45,11 +46,21 @@ def run(tmp_path):
     return run
 
 
+@pytest.fixture(autouse=True)
+def restores_signal_handlers():
+    """A run that is asked to stop keeps its own until the process ends."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
 def terminate():
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def identical(first, second):
+    assert len(first) == 2
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
@@ -61,7 +72,7 @@ def test_sigterm_saves_and_the_rest_is_bit_identical_with_dropout(run, precision
     assert run.saved() == [3]
     key = run.last.key
     identical(run(precision=precision), unbroken)
-    assert (run.steps, len(run.last.history), run.last.key) == ([4, 5, 6], 6, key)
+    assert (run.steps, len(run.last.progress.steps), run.last.key) == ([4, 5, 6], 6, key)
     identical(
         run(precision=precision), unbroken
     )  # Killed after the last step, before DVC's record.
@@ -78,17 +89,18 @@ def test_cadence_and_rotation(run):
 def test_best_is_spared_and_its_rows_are_not_trained_on(tmp_path, run):
     # Learning the other rows by heart makes the held-back ones less likely.
     rows = [tiny.row("Q", f"{word} " * 3) for word in ("red", "teal", "blue", "green", "yes", "no")]
-    training = {"rows": rows, "validation_rows": 2, "lr": 0.05, "batch_size": 9}
+    training = {"rows": rows, "validation": {"rows": 2}, "lr": 0.05, "batch_size": 9}
     run(training=training, every_steps=1, keep=1, keep_best=True)
-    assert {each.rows for each in run.last.history} == {4}
-    best = min(run.last.history, key=lambda each: each.val_loss).step
+    assert {each.rows for each in run.last.progress.steps} == {4}
+    losses = {step: each.loss for step, each in run.last.progress.validations.items()}
+    best = min(losses, key=losses.get)
     assert best < 6
     assert run.saved() == [best, 6]
     remove_finished(tmp_path / "checkpoints", "finetune")
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["finetune-a-best"]
 
 
-@pytest.mark.parametrize("name", ["optimizer-00000.safetensors", "checkpoint.json"])
+@pytest.mark.parametrize("name", ["resume/optimizer-00000.safetensors", "checkpoint.json"])
 def test_damaged_checkpoint_falls_back_and_says_so(tmp_path, run, capsys, name):
     unbroken = run("unbroken")
     with pytest.raises(Stopped):

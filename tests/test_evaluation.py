@@ -40,7 +40,7 @@ def test_loss_and_batched_answers_equal_those_of_single_rows(tmp_path, family):
     expected = RowByRow(graft).loss(read_rows(dataset, range(len(dataset))))
     assert scores["loss"] == pytest.approx(expected.item(), abs=1e-4)
 
-    model, processor = load_export(tmp_path / "export", local_device())
+    model, processor, _ = load_export(tmp_path / "export", local_device())
     dialogues = [[turn["value"] for turn in row["conversations"]] for row in MIXED_ROWS]
     asked = [(texts[:end], texts[end]) for texts in dialogues for end in range(1, len(texts), 2)]
     other = {

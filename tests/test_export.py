@@ -178,6 +178,6 @@ def test_renamed_adapter_key_fails_to_load(tmp_path):
 
 
 def test_bundle_from_a_later_format_is_refused(tmp_path):
-    (tmp_path / "manifest.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / "manifest.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(UserError, match="newer vlgraft"):
         load_bundle(tmp_path, local_device())

@@ -21,11 +21,13 @@ from vlgraft.config.hardware import Hardware
 from vlgraft.launch import become_rank
 
 become_rank("meet", Hardware(num_devices=2))
+from vlgraft.lifetime import leave_at_once
 from vlgraft.train.ranks import join_ranks, leave_ranks, summed
 
 join_ranks()
 print(f"ranks: {summed(1)[0]}")
 leave_ranks()
+leave_at_once()
 """
 
 

@@ -35,7 +35,9 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
     assert local(folder, trust_remote_code=True).config().model_type == "own"
     assert marker.exists()
     with pytest.raises(UserError, match="not part of transformers"):
-        load_language_model(local(folder, True), None, torch.float32, torch.device("cpu"))
+        load_language_model(
+            BaseModels(None, local(folder, True)), None, torch.float32, torch.device("cpu")
+        )
 
 
 @pytest.mark.parametrize("part", ["vision", "language"])

@@ -11,7 +11,7 @@ from reference import RowByRow
 from vlgraft.data.packs import PackShape
 from vlgraft.data.rows import read_rows
 from vlgraft.model import loss as chunked
-from vlgraft.model.batches import load_batches
+from vlgraft.model.batches import Loader
 from vlgraft.model.compare import relative_error
 from vlgraft.model.features import FeatureStore
 from vlgraft.model.head import Head
@@ -23,14 +23,14 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 def one_batch(folder, graft, shape):
     dataset = prepared(folder, graft)
     store = FeatureStore(graft.encoder(), folder / "features", 0)
-    (batch,) = load_batches(dataset, [range(len(dataset))], shape, store)
+    (batch,) = Loader(dataset, shape, store).batches([range(len(dataset))])
     assert batch.rows == read_rows(dataset, range(len(dataset)))
     graft.projector.calibrate(torch.cat([features for _, features in batch.packs]))
     return batch
 
 
 def packed_loss(model, batch):
-    total = sum(model(pack, features).sum() for pack, features in batch.packs)
+    total = sum(model(pack, features).rows.sum() for pack, features in batch.packs)
     return total / sum(row.num_targets for row in batch.rows)
 
 
@@ -141,7 +141,7 @@ def test_compiled_block_sparse_losses_equal_the_reference(tmp_path):
     reference = RowByRow(graft)
     model.wrap_layers(compiled=True)
     with torch.no_grad():
-        losses = sum(model(pack, features) for pack, features in batch.packs)
+        losses = sum(model(pack, features).rows for pack, features in batch.packs)
         expected = torch.stack([reference.summed_loss(row) for row in batch.rows])
     torch.testing.assert_close(losses, expected, rtol=1e-5, atol=0)
 

@@ -17,6 +17,7 @@ from vlgraft.model.export import export_bundle
 from vlgraft.train.parts import graft_for_stage
 
 LORA = {"lora": {"rank": 4, "alpha": 8}}
+WHOLE = {"parts": ["projector", "language", "encoder"]}
 
 
 def test_qlora_trains_on_4_bit_layers_and_exports_onto_the_original(tmp_path):
@@ -55,11 +56,11 @@ def test_qlora_gradients_are_those_of_the_dequantized_model(tmp_path):
 
 @pytest.mark.parametrize("language", ["llama", "gpt2", "phi"])
 def test_whole_model_and_encoder_in_bf16_keep_small_updates_and_use_no_cache(tmp_path, language):
-    settings = Settings(model={"precision": "bf16"}, finetune={"language": "full"})
+    settings = Settings(model={"precision": "bf16"}, finetune=WHOLE)
     graft = graft_for_stage("finetune", settings, base_models(tmp_path, language, "dinov2"))
     tables = [graft.language.get_output_embeddings(), graft.tower.encoder.layer[0].mlp.fc1]
     before = [table.weight.detach().float().clone() for table in tables]
-    trained(tmp_path, graft, lr=1e-4, vision_lr=1e-5, budget="1 step", warmup=0)
+    trained(tmp_path, graft, lr=1e-4, part_lr={"encoder": 1e-5}, budget="1 step", warmup=0, **WHOLE)
     moves = [
         (table.weight - old).abs().max().item() for table, old in zip(tables, before, strict=True)
     ]
@@ -74,8 +75,8 @@ def test_whole_model_and_encoder_in_bf16_keep_small_updates_and_use_no_cache(tmp
 
 def test_weights_that_an_earlier_stage_changed_reach_the_next_bundle(tmp_path):
     models = base_models(tmp_path)
-    first = graft_for_stage("finetune", Settings(finetune={"language": "full"}), models)
-    trained(tmp_path, first, lr=0.01, vision_lr=0.01)
+    first = graft_for_stage("finetune", Settings(finetune=WHOLE), models)
+    trained(tmp_path, first, lr=0.01, **WHOLE)
     save_bundle(first, tmp_path / "first")
     second = graft_for_stage("finetune", Settings(), models, tmp_path / "first")
     assert all("lora_" in name or "linear_" in name for name in trainable(second))
@@ -101,7 +102,7 @@ def test_bundle_that_does_not_fit_the_settings_is_refused(tmp_path):
     other = BaseModels(models.vision, Pretrained(models.language.source, "newer"))
     for finetune, chosen, message in [
         ({}, models, "has rank 4 and alpha 8"),
-        ({"language": "full"}, models, "has LoRA adapters"),
+        (WHOLE, models, "has LoRA adapters"),
         (LORA, other, "another model.language"),
         (LORA, BaseModels(models.vision, models.language, 16), "model.image_size: 32"),
     ]:

@@ -17,7 +17,7 @@ from servers import free_port
 from workspaces import Workspace
 
 PREPARE = ["prepare@pretrain", "prepare@finetune", "prepare@test"]
-STAGES = ["snapshot", *PREPARE, "pretrain", "finetune", "export", "evaluate"]
+STAGES = ["snapshot", "tokenizer", *PREPARE, "pretrain", "finetune", "export", "evaluate"]
 
 STOCK_INFERENCE = """
 import json, sys
@@ -83,7 +83,7 @@ def test_mlflow_has_settings_curves_and_the_bundle(workspace):
     client = MlflowClient(f"sqlite:///{workspace.root}/mlflow.db")
     experiment = client.get_experiment_by_name("vlgraft").experiment_id
     runs = client.search_runs([experiment], order_by=["start_time"])[:7]
-    assert [run.data.tags["stage"] for run in runs] == [name.split("@")[0] for name in STAGES[1:]]
+    assert [run.data.tags["stage"] for run in runs] == [name.split("@")[0] for name in STAGES[2:]]
     assert {run.info.status for run in runs} == {"FINISHED"}
     finetune = runs[4].info.run_id
     assert runs[4].data.params["finetune.lr"] == "0.01"
@@ -206,7 +206,7 @@ def test_flow_runs_the_same_graph_with_one_task_for_each_stage(workspace):
         query = "select name, state_type, task_inputs from task_run"
         tasks = {name: rest for name, *rest in database.execute(query)}
     assert {name: state for name, (state, _) in tasks.items()} == dict.fromkeys(STAGES, "COMPLETED")
-    assert len(json.loads(tasks["finetune"][1])["wait_for"]) == 3
+    assert len(json.loads(tasks["finetune"][1])["wait_for"]) == 4
     assert workspace.repro() == ["snapshot"]
 
 

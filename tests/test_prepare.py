@@ -107,9 +107,3 @@ def test_rejected_and_truncated_rows_are_counted_until_there_are_too_many(prepar
     assert prepare("finetune", sources, max_rejected=0.6)[0].rows == 2
     with pytest.raises(UserError, match="2 of the 4 rows"):
         prepare("finetune", {"finetune": rows, "test": test}, max_rejected=0)
-
-
-def test_pretraining_needs_images(prepare):
-    sources = {split: [tiny.row("Q", "A")] for split in ("pretrain", "finetune", "test")}
-    with pytest.raises(UserError, match="has no images"):
-        prepare("pretrain", sources)

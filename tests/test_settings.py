@@ -49,16 +49,30 @@ def test_exponent_without_a_point_is_a_number():
         ("hardware: {deepspeed: {zero_optimization: {stage: 2}}}", "set hardware.zero_stage"),
         ("hardware: {zero_stage: 3}\nmodel: {load_in_4bit: true}", "cannot shard"),
         (
-            "finetune: {language: full}\nmodel: {load_in_4bit: true}",
-            "needs finetune.language: lora",
+            "finetune: {parts: [projector, language]}\nmodel: {load_in_4bit: true}",
+            "train lora in its place",
         ),
-        ("finetune: {checkpoint: {keep_best: true}}", "needs validation_rows"),
+        ("finetune: {checkpoint: {keep_best: true}}", "needs validation.rows"),
         ("finetune: {checkpoint: {mirror: /mnt}}", "finetune.checkpoint.mirror cannot be"),
         (
             "finetune: {init_from: 's3://key:hunter2@bucket'}",
             "^(?!.*hunter2).*cannot hold a password",
         ),
-        ("finetune: {vision_lr: 1}\nmodel: {vision: null}", "vision_lr needs an encoder"),
+        ("finetune: {parts: [encoder]}\nmodel: {vision: null}", "encoder needs images"),
+        ("finetune: {optimizer: adafactor}\nhardware: {zero_stage: 1}", "ZeRO flattens"),
+        ("finetune: {optimizer: schedule_free}\nhardware: {zero_stage: 3}", "would miscount"),
+        ("finetune: {optimizer: schedule_free, schedule: cosine}", "does without decay"),
+        ("finetune: {optimizer: adafactor, betas: [0.9, 0.9]}", "no betas"),
+        ("finetune: {sophia: {rho: 1}}", "need optimizer: sophia"),
+        ("finetune: {objective: rank, rank: {portion: 2}}", "pick no row from a batch of 32"),
+        ("finetune: {schedule: plateau}", "plateau needs validation.rows"),
+        ("finetune: {warmup: 100}", "a number and `steps`"),
+        ("finetune: {part_lr: {norms: 1}}", "names norms, which finetune.parts does not train"),
+        ("finetune: {parts: [lora]}", "the projector would stay random"),
+        ("model: {vision: null, pixel_shuffle: 2}", "need an encoder"),
+        ("model: {from_scratch: true}\nfinetune: {parts: [projector, lora]}", "needs language"),
+        ("model: {tokenizer: a/b}", "needs embeddings or language"),
+        ("finetune: {prompt_loss: {noise: 1}}", "two or more model.soft_prompts"),
         ("pretrain: {init_from: a}", "pretraining is skipped"),
         ("hardware: {num_workers: 0}", "hardware.num_workers cannot be 0"),
         ("seed: 1\nseed: 2", "line 3 is not valid YAML: found duplicate key"),
@@ -115,7 +129,7 @@ def test_every_setting_is_documented():
     for stage in ("pretrain.", "finetune."):
         keys = [
             key
-            if key.startswith(("finetune.lora", "finetune.language"))
+            if key.startswith(("finetune.lora", "finetune.prompt_loss"))
             else key.removeprefix(stage)
             for key in keys
         ]

@@ -54,7 +54,9 @@ def test_loss_gradients_export_and_score_equal_the_stock_models(tmp_path, family
 
     model = graft.packed(40)
     packs = PrefixTree(rows, 0).packs(model.dense_shape())
-    loss = sum(model(pack, None).sum() for pack in packs) / sum(row.num_targets for row in rows)
+    loss = sum(model(pack, None).rows.sum() for pack in packs) / sum(
+        row.num_targets for row in rows
+    )
     loss.backward()
     assert loss.item() == pytest.approx(expected.item(), abs=1e-5)
     for name, weight in trainable(graft).items():

@@ -14,15 +14,15 @@ from vlgraft.data.packs import PackShape
 from vlgraft.data.rows import read_rows
 from vlgraft.data.steps import plan_dataset
 from vlgraft.errors import UserError
-from vlgraft.model.batches import load_batches
+from vlgraft.model.batches import Loader
 from vlgraft.model.bundle import load_bundle, save_bundle
 from vlgraft.model.device import local_device
 from vlgraft.model.export import export_bundle
 from vlgraft.model.features import FeatureStore
 from vlgraft.model.lora import add_adapter
 from vlgraft.train.engine import engine_config, start_engine
+from vlgraft.train.learner import Learner
 from vlgraft.train.loop import train
-from vlgraft.train.schedule import rate_factors
 from vlgraft.train.sizing import tokens_that_fit
 
 
@@ -41,11 +41,11 @@ def test_short_and_long_answer_give_plain_sgd_update_in_any_packing(tmp_path, mo
     rows = [tiny.row("Is it red?", "no", image="a.png"), tiny.row("What?", " ".join(["red"] * 40))]
     dataset, reference, model = prepared(tmp_path, graft, rows), RowByRow(graft), graft.packed(256)
     store = FeatureStore(graft.encoder(), tmp_path / "features", 0)
-    (batch,) = load_batches(dataset, [[0, 1]], PackShape(1000 if num_packs == 1 else 1), store)
+    (batch,) = Loader(dataset, PackShape(1000 if num_packs == 1 else 1), store).batches([[0, 1]])
     assert len(batch.packs) == num_packs
     optimizer = torch.optim.SGD([{"params": trainable(graft).values(), "peak_lr": 1}])
     engine = start_engine(model, optimizer, engine_config(None, Hardware(), stage=0))
-    (result,) = train(engine, [batch], [(1, 0.5)])
+    (result,) = train(Learner(engine), [batch], [(1, 0.5)])
 
     loss = reference.loss(batch.rows)
     loss.backward()
@@ -78,12 +78,6 @@ def test_whole_run_matches_plain_pytorch(tmp_path, models, max_grad_norm):
     assert [result.loss for result in results] == pytest.approx(losses, abs=1e-4)
 
 
-def test_schedule_warms_up_then_follows_a_cosine():
-    rates = [2 * factor for factor in rate_factors(0.4, 7)]
-    assert rates == pytest.approx([0.5, 1, 1.5, 2, 1.7071, 1, 0.2929], abs=1e-4)
-    assert rate_factors(0, 2) == pytest.approx([1, 0.5])
-
-
 @pytest.mark.parametrize(
     ("hardware", "calls_per_step"),
     [(Hardware(pack_length=1), range(3, 5)), (Hardware(gradient_checkpointing=True), [2])],
@@ -101,9 +95,9 @@ def test_hardware_changes_the_work_and_not_the_result(tmp_path, models, hardware
 def test_lora_dropout_follows_the_seed_and_is_off_in_validation(tmp_path, models):
     def losses(dropout, seed=0):
         graft = new_graft(models, dropout=dropout)
-        options = {"lr": 0, "batch_size": 9, "validation_rows": 1}
+        options = {"lr": 0, "batch_size": 9, "validation": {"rows": 1}}
         training = new_training(tmp_path, graft, MIXED_ROWS[3:], seed=seed, **options)
-        return [(each.loss, training.validation_loss()) for each in training.run()]
+        return [(x.loss, training.progress.validations[x.step].loss) for x in training.run()]
 
     plain, dropped = losses(0), losses(0.5)
     assert dropped == losses(0.5)
@@ -118,7 +112,8 @@ def test_fp16_repeats_a_step_that_overflows_and_so_follows_fp32(tmp_path, models
     training = new_training(tmp_path, new_graft(models, "fp16"), **options)
     for ours, theirs in zip(training.run(), exact, strict=True):
         assert (ours.loss, ours.grad_norm) == pytest.approx((theirs.loss, theirs.grad_norm), 0.02)
-    assert 1 < training.save(tmp_path / "bundle", with_optimizer=False) < 2**24
+    training.save(tmp_path / "bundle")
+    assert 1 < training.progress.loss_scale < 2**24
     assert export_bundle(tmp_path / "bundle", tmp_path / "export", local_device()) < 0.01
 
 
@@ -136,8 +131,8 @@ def test_raw_deepspeed_keys_are_merged_and_checked(tmp_path, models):
     )
     next(training.run())
     assert (
-        training._engine.zero_reduce_bucket_size(),
-        training._engine.zero_optimization_stage(),
+        training.learner.engine.zero_reduce_bucket_size(),
+        training.learner.engine.zero_optimization_stage(),
     ) == (64, 2)
     with pytest.raises(UserError, match="DeepSpeed refuses bucket"):
         trained(

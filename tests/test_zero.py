@@ -1,31 +1,30 @@
 """Real processes, at every ZeRO stage, against plain PyTorch on one row at a time."""
 
-import json
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from datasets import load_from_disk
 
 from helpers import base_models, new_graft, prepared
+from ranks import RANKS, case, facts, run_cases, saved_weights, weights
 from reference import RowByRow
 from vlgraft.config.training import TrainSettings
 from vlgraft.data.rows import read_rows
 from vlgraft.data.steps import plan_dataset
-from vlgraft.launch import RENDEZVOUS_VARIABLE
 from vlgraft.model.bundle import load_bundle, save_bundle
 from vlgraft.model.device import local_device
 from vlgraft.model.export import export_bundle
-from vlgraft.train.schedule import rate_factors
 
 # Steps of 3, 3 and 1 of the 7 mixed rows: a rank gets only text, and a rank gets nothing.
 STEPS = {"batch_size": 3, "budget": "1 epoch", "warmup": 0}
 LORA = STEPS | {"lr": 0.5, "max_grad_norm": None, "lora": {"rank": 4, "alpha": 8}}
-WHOLE = STEPS | {"lr": 0.5, "max_grad_norm": 0.5, "language": "full", "vision_lr": 0.2}
+WHOLE = STEPS | {
+    "lr": 0.5,
+    "max_grad_norm": 0.5,
+    "parts": ["projector", "language", "encoder"],
+    "part_lr": {"encoder": 0.2},
+}
 ADAMW = LORA | {"lr": 0.01, "budget": "4 steps", "max_grad_norm": 0.5}
 HARDWARE = {
     **{f"stage {stage}": {"zero_stage": stage} for stage in range(3)},
@@ -41,24 +40,15 @@ HARDWARE = {
 }
 # Saved halfway by the first on two ranks, and finished by the second on one rank, and then on two.
 HANDOVERS = [(0, 2), (1, 0), (2, 3), (3, 1)]
-RANKS = [2, 1] if torch.cuda.device_count() != 1 else [1]
-
-
-def case(finetune, hardware, precision="fp32", **more):
-    # Small weights would otherwise stay whole on every rank.
-    raw = {"zero_optimization": {"stage3_param_persistence_threshold": 0}}
-    hardware = hardware | {"deepspeed": raw}
-    return {
-        "settings": {"finetune": finetune, "hardware": hardware, "model": {"precision": precision}},
-        **more,
-    }
 
 
 def cases(ranks):
     found = {}
     for label, hardware in HARDWARE.items():
         for method, settings in {"lora": LORA, "whole": WHOLE}.items():
-            found[f"{ranks} {method} {label}"] = case(settings, hardware, sgd=True)
+            found[f"{ranks} {method} {label}"] = case(
+                settings, hardware, sgd=True, start="full" if method == "whole" else "lora"
+            )
     for first, _ in HANDOVERS if ranks == RANKS[0] else ():
         found[f"unbroken {first}"] = case(ADAMW, {"zero_stage": first})
     for first, second in HANDOVERS:
@@ -80,36 +70,8 @@ def folder(tmp_path_factory):
         save_bundle(graft, folder / name)
     prepared(folder, graft)
     for ranks in RANKS:
-        script = [sys.executable, Path(__file__).with_name("rank_script.py")]
-        shared = {"WORLD_SIZE": str(ranks), RENDEZVOUS_VARIABLE: str(folder / f"meeting {ranks}")}
-        processes = [
-            subprocess.Popen(
-                [*script, folder, json.dumps(cases(ranks))],
-                env=os.environ | shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
-            )
-            for rank in range(ranks)
-        ]
-        try:
-            assert [each.wait(900) for each in processes] == [0] * ranks
-        finally:
-            for each in processes:
-                each.kill()
+        run_cases(folder, cases(ranks), ranks)
     return folder
-
-
-def facts(folder):
-    return json.loads((folder / "facts.json").read_text())
-
-
-def weights(projector, language, tower):
-    towers = {f"tower.{name}": each for name, each in tower.named_parameters()}
-    towers = {name: each for name, each in towers.items() if not name.startswith("tower.head.")}
-    return dict(projector) | dict(language.named_parameters()) | towers
-
-
-def saved_weights(folder):
-    graft = load_bundle(folder, local_device())
-    return weights(graft.projector.state_dict(), graft.language, graft.tower)
 
 
 @pytest.fixture(scope="module", params=["lora", "whole"])
@@ -119,10 +81,10 @@ def plain_sgd(request, folder):
     graft = load_bundle(folder / ("full" if is_whole else "lora"), local_device())
     reference = RowByRow(graft, whole=is_whole)
     groups = [(list(reference.trainable.values()), settings["lr"])]
-    groups += [(list(reference.tower.parameters()), settings["vision_lr"])] if is_whole else []
+    groups += [(list(reference.tower.parameters()), 0.2)] if is_whole else []
     optimizer, steps = torch.optim.SGD([{"params": each} for each, _ in groups]), []
     plan = plan_dataset(dataset, TrainSettings(**STEPS), 0)
-    for step, factor in zip(plan, rate_factors(0, 3), strict=True):
+    for step, factor in zip(plan, [1, 0.75, 0.25], strict=True):
         for group, (_, peak) in zip(optimizer.param_groups, groups, strict=True):
             group["lr"] = peak * factor
         loss = reference.loss(read_rows(dataset, step))

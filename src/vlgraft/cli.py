@@ -1,9 +1,6 @@
 """The `vlgraft` command. Each subcommand imports what it needs, so `--help` answers at once."""
 
-import importlib
-import os
 import shlex
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -79,21 +76,28 @@ def check(
 
 
 @app.command()
-def run(overrides: Overrides = None) -> None:
-    """Run this workspace's pipeline as a Prefect flow."""
-    from vlgraft.config.params import parse_settings, read_params, with_overrides
-    from vlgraft.reports import DEFER_SUMMARY_VARIABLE, show_summary
+def run(
+    experiment: Annotated[
+        str | None, typer.Argument(help="A name from experiments.yaml. It runs under runs/.")
+    ] = None,
+    lists: Annotated[bool, typer.Option("--list", help="Show the experiments.")] = False,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Change a setting: in params.yaml, or for this experiment alone. Repeatable.",
+        ),
+    ] = None,
+) -> None:
+    """Run this workspace's pipeline, or a named experiment, as a Prefect flow."""
+    from vlgraft.run import list_experiments, run_pipeline
 
     with user_errors_as_messages():
-        params = with_overrides(read_params(paths.PARAMS), overrides or [])
-        parse_settings(params)
-        if overrides:
-            paths.PARAMS.write_text(params, encoding="utf-8")
-            say(f"Wrote {', '.join(overrides)} to {paths.PARAMS}.")
-        os.environ[DEFER_SUMMARY_VARIABLE] = "1"
-        sys.path.insert(0, str(Path.cwd()))
-        importlib.import_module("flows.pipeline").pipeline()
-        show_summary()
+        if lists:
+            list_experiments()
+        else:
+            run_pipeline(experiment, overrides or [])
 
 
 @app.command()

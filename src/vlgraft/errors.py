@@ -8,6 +8,10 @@ class UserError(Exception):
     """Something that the user can put right. The message names the cause and, if known, the fix."""
 
 
+class Overflow(UserError):
+    """A loss or a gradient is not finite."""
+
+
 class Stopped(Exception):
     """Training was asked to stop, and has saved a checkpoint."""
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -42,8 +43,16 @@ def stop_requests() -> Iterator[threading.Event]:
     try:
         yield requested
     finally:
-        for number, handler in before.items():
+        # A second SIGTERM, as the launcher sends, must not cut short a stop that is under way.
+        for number, handler in () if requested.is_set() else before.items():
             signal.signal(number, handler)
+
+
+def leave_at_once() -> None:
+    """For a rank whose work is done. Gloo's threads sometimes abort the interpreter's teardown."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
 def _watch(parents: list[psutil.Process]) -> None:

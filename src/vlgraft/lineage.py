@@ -17,9 +17,11 @@ CODE = ("config", "data", "model", "train")
 
 def stage_inputs(stage: str, settings: Settings) -> dict[str, Any]:
     """The stage's own settings, less those that change no result, and the bundle it starts from."""
-    inputs = getattr(settings, stage).model_dump(exclude={"checkpoint"})
-    if stage == "pretrain" and (not settings.model.vision or inputs["init_from"]):
-        inputs |= settings.finetune.model_dump(include={"language", "lora"})
+    inputs = settings.training(stage).model_dump(exclude={"checkpoint", "lora"})
+    if "lora" in inputs["parts"]:
+        inputs["lora"] = settings.finetune.lora.model_dump()
+    if inputs["profile_steps"]:  # Its result is about the hardware.
+        inputs["hardware"] = combined_digest([settings.hardware.model_dump_json()])
     if inputs["init_from"]:
         inputs["init_from"] = _bundle_digest(_fetch_bundle(stage, inputs["init_from"]))
     return inputs
@@ -40,13 +42,14 @@ def run_name(stage: str, settings: Settings) -> str:
     files = [
         paths.SNAPSHOT / "models.json",
         *(paths.SNAPSHOT / "code" / f"{part}.json" for part in CODE),
+        *sorted(paths.TOKENIZER.iterdir()),
         *sorted((paths.PREPARED / stage).iterdir()),
         Path(f"stages/{stage}.py"),
         Path("stages/training.py"),
     ]
     names = [str(path) for path in files]
     digests, start = DigestCache(paths.CACHE).of_files(names), starting_bundle(stage, settings)
-    own = getattr(settings, stage).model_dump(exclude={"checkpoint", "init_from"})
+    own = settings.training(stage).model_dump(exclude={"checkpoint", "init_from"})
     recorded = json.loads((paths.SNAPSHOT / f"{stage}.json").read_text())
     values = [
         settings.seed,
@@ -60,9 +63,10 @@ def run_name(stage: str, settings: Settings) -> str:
 
 def _bundle_digest(folder: Path) -> str:
     """PEFT writes its config in a new order each time, so that is left out."""
-    names = [
-        str(path) for path in (folder / "manifest.json", *sorted(folder.rglob("*.safetensors")))
+    weights = [
+        path for path in sorted(folder.rglob("*.safetensors")) if path.parent.name != paths.RESUME
     ]
+    names = [str(path) for path in (folder / "manifest.json", *weights)]
     return combined_digest(map(DigestCache(paths.CACHE).of_files(names).__getitem__, names))
 
 
@@ -72,7 +76,8 @@ def _fetch_bundle(stage: str, location: str) -> Path:
         store, folder = Store(paths.CACHE), _copy_folder(stage)
         listing = store.find(location, None, [])
         # A checkpoint is a bundle too, but its optimizer's state is of no use here.
-        files = [each for each in listing.files if "/optimizer-" not in each.location]
+        state = f"{listing.folder}/{paths.RESUME}/"
+        files = [each for each in listing.files if not each.location.startswith(state)]
         store.download_all(files)
         shutil.rmtree(folder, ignore_errors=True)
         for file in files if listing.folder else ():

@@ -15,8 +15,7 @@ DEFER_SUMMARY_VARIABLE = "VLGRAFT_DEFER_SUMMARY"
 SUMMARY = """
 {scores}
 
-Model     {model}
-Answers   {answers}
+{files}
 
 Next
   mlflow ui          compare runs
@@ -40,20 +39,23 @@ def write_lines(path: Path, items: Iterable[Mapping[str, Any]]) -> None:
 def write_curves(stage: str, steps: Sequence[Mapping[str, float | None]]) -> None:
     paths.REPORTS.mkdir(exist_ok=True)
     with (paths.REPORTS / f"{stage}_steps.csv").open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(steps[0]) if steps else ["step", "loss"])
+        names = dict.fromkeys(["step", "loss", *(name for step in steps for name in step)])
+        writer = csv.DictWriter(file, names)
         writer.writeheader()
         writer.writerows(steps)
 
 
-def mark_skipped(output_folder: Path) -> None:
+def mark_skipped(output_folder: Path, marker: str = "SKIPPED") -> None:
     """DVC expects every output of a stage, even of one that has nothing to do."""
     output_folder.mkdir(parents=True, exist_ok=True)
-    (output_folder / "SKIPPED").touch()
+    (output_folder / marker).touch()
 
 
 def show_summary() -> None:
     scores = json.loads(paths.report("evaluate").read_text())
     title, lines = "Scores on the test documents", {"loss": f"{scores['loss']:.3f}"}
+    if scores["bits_per_byte"] and not scores["questions"]:
+        lines["bits per byte"] = f"{scores['bits_per_byte']:.3f}"
     if scores["questions"]:
         title = f"Scores on {scores['questions']} test questions"
         matches = {"exact match": f"{scores['exact_match']:.3f}"}
@@ -64,5 +66,6 @@ def show_summary() -> None:
             matches["with images shuffled"] = text
         lines = matches | lines
     table = "\n".join([title, *(f"  {name:<23}{value}" for name, value in lines.items())])
-    model, answers = paths.EXPORT.resolve(), paths.PREDICTIONS.resolve()
-    say(SUMMARY.format(scores=table, model=model, answers=answers))
+    files = [f"Model     {paths.EXPORT.resolve()}"]
+    files += [f"Answers   {paths.PREDICTIONS.resolve()}"] if scores["questions"] else []
+    say(SUMMARY.format(scores=table, files="\n".join(files)))

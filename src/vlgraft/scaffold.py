@@ -8,7 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vlgraft import paths
-from vlgraft.config.params import as_override, default_params, parse_settings, with_overrides
+from vlgraft.config.params import (
+    PATH_KEYS,
+    as_override,
+    default_params,
+    parse_settings,
+    with_overrides,
+)
 from vlgraft.config.training import FinetuneSettings, TrainSettings
 from vlgraft.data.storage.files import is_glob, is_remote
 from vlgraft.data.storage.local import find_local
@@ -17,15 +23,6 @@ from vlgraft.errors import UserError
 
 SHARED_FILES = (".dvc/.gitignore", ".dvc/config", ".dvcignore", ".gitignore", "dvc.yaml")
 SHARED_PACKAGES = ("stages", "flows")
-PATH_KEYS = (
-    ".source",
-    ".images",
-    ".generator",
-    ".vision",
-    "model.language",
-    ".init_from",
-    ".hostfile",
-)
 
 
 def create_workspace(
@@ -56,7 +53,7 @@ def create_workspace(
         names += [f"{package}/{module.name}" for module in (template / package).glob("*.py")]
     if folder.is_file():
         raise UserError(f"{folder} is a file. Choose a new folder.")
-    for name in [str(paths.PARAMS), *names]:
+    for name in [str(paths.PARAMS), str(paths.EXPERIMENTS), *names]:
         if (folder / name).exists():
             raise UserError(f"{folder / name} exists and would be lost. Choose a new folder.")
 
@@ -64,7 +61,14 @@ def create_workspace(
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(template / name, folder / name)
     (folder / paths.PARAMS).write_text(params, encoding="utf-8")
+    experiments = (template / paths.EXPERIMENTS).read_text()
+    (folder / paths.EXPERIMENTS).write_text(_without_demos(experiments) if sources else experiments)
     _ensure_git_repository(folder)
+
+
+def _without_demos(experiments: str) -> str:
+    blocks = experiments.split("\n\n")
+    return "\n\n".join(block for block in blocks if "data.generator" not in block)
 
 
 def _template() -> Path:

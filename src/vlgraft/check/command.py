@@ -10,9 +10,10 @@ from vlgraft.config.params import as_override, parse_settings, read_params, with
 from vlgraft.config.schema import Settings
 from vlgraft.data.reading import SourceReader
 from vlgraft.data.rows import Row, writing_rows
+from vlgraft.data.source import Source
 from vlgraft.data.tally import Tally, check_rejections
 from vlgraft.environment import hide_torch
-from vlgraft.snapshot import pin_models, pinned_models
+from vlgraft.snapshot import pin_models, pinned_models, pinned_tokenizer
 
 
 def check_source(
@@ -32,11 +33,13 @@ def check_source(
         from vlgraft.data.encode import RowEncoder
         from vlgraft.data.tokenizing import tokenize
 
-        models = pinned_models(settings, pin_models(settings, cache))
+        tokenizer = Path(scratch, "tokenizer")
+        if settings.model.has_own_tokenizer:
+            _make_tokenizer(settings, cache, tokenizer)
+        models = pinned_models(settings, pin_models(settings, cache), tokenizer)
         encoder, tally = RowEncoder.for_models(models, settings.data), Tally()
-        results = tokenize(
-            source, source.catalog.in_sample, encoder, settings, tally, with_texts=as_json
-        )
+        chosen, on_all_text = source.catalog.in_sample, options.loss_on == "all"
+        results = tokenize(source, chosen, encoder, settings, tally, as_json, on_all_text)
         if as_json:
             print_lines(results, encoder)
         else:
@@ -45,6 +48,15 @@ def check_source(
             training = settings.pretrain if split == "pretrain" else settings.finetune
             show_report(source, tally, folder, encoder, training, settings.seed)
         check_rejections(tally.rejections, source.num_rows, location, settings.data.max_rejected)
+
+
+def _make_tokenizer(settings: Settings, cache: Path, folder: Path) -> None:
+    from vlgraft.data.vocabulary import write_tokenizer
+
+    def read(split: str) -> list[Source]:
+        return [SourceReader(settings, cache).read(split, x) for x in settings.data.sources(split)]
+
+    write_tokenizer(settings, pinned_tokenizer(settings, cache), read, folder)
 
 
 def _is_workspace() -> bool:

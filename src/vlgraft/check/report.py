@@ -93,10 +93,8 @@ def _histogram(lengths: np.ndarray) -> str:
 
 def _highlighted(row: Row, encoder: RowEncoder) -> Text:
     text, last = Text("  "), len(row.sequences) - 1
-    cuts = [
-        0,
-        *(x for each in row.answers if each.sequence == last for x in (each.start, each.end)),
-    ]
+    ends = [x for each in row.answers if each.sequence == last for x in (each.start, each.end)]
+    cuts = [0, *(x for x in ends if ends.count(x) == 1)]  # Targets that touch are one stretch.
     for number, (start, end) in enumerate(pairwise(cuts[: NUM_STRETCHES + 1])):
         stretch = printable(encoder.decode(row.sequences[last][start:end]))
         if len(stretch) > LONGEST_STRETCH:

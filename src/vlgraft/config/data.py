@@ -25,6 +25,9 @@ class SourceOptions(Section):
         None, description="Your names for columns, such as `{question: q}`; null: the usual ones"
     )
     prompt: Text = Field("Describe the image.", description="The question that a caption answers")
+    loss_on: Literal["answers", "all"] = Field(
+        "answers", description="Learn a dialogue's `answers`, or `all` of its text"
+    )
     subset: Text | None = Field(None, description="The configuration of a Hub dataset")
     split: Text | None = Field(
         None, description="Of a Hub dataset or a folder with splits; null: `train`, or `test`"
@@ -106,6 +109,8 @@ class DataSettings(Section):
     def _test_rows_count_alike(cls, test: SplitSettings) -> SplitSettings:
         if any(source.weight for source in test.sources):
             raise ValueError("every test row is scored once, so its sources take no weights")
+        if any(each.loss_on == "all" for each in (test, *test.sources)):
+            raise ValueError("only its answers are scored")
         return test
 
     def sources(self, split: str) -> list[SourceSettings]:

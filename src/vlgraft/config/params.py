@@ -1,5 +1,6 @@
 """Reads, checks and edits `params.yaml`."""
 
+import copy
 import difflib
 import io
 import json
@@ -16,6 +17,18 @@ from vlgraft.config.schema import Settings
 from vlgraft.config.section import Section
 from vlgraft.errors import UserError
 
+# The endings of the keys that may hold a path.
+PATH_KEYS = (
+    ".source",
+    ".images",
+    ".generator",
+    ".vision",
+    "model.language",
+    ".init_from",
+    "model.tokenizer",
+    ".hostfile",
+)
+
 
 def load_settings(path: Path) -> Settings:
     return parse_settings(read_params(path))
@@ -29,7 +42,7 @@ def read_params(path: Path) -> str:
 
 def parse_settings(text: str) -> Settings:
     try:
-        settings = Settings.model_validate(_parse_yaml(text, "params.yaml") or {})
+        settings = Settings.model_validate(parse_yaml(text, "params.yaml") or {})
     except ValidationError as error:
         raise UserError("\n".join(map(_explain, error.errors()))) from None
     if settings.data.finetune.source is None:
@@ -42,29 +55,46 @@ def as_override(key: str, value: object) -> str:
     return f"{key}={json.dumps(str(value), ensure_ascii=False)}"
 
 
-def with_overrides(text: str, overrides: Sequence[str]) -> str:
-    """Applies `KEY=VALUE` pairs to the text of a params file, keeping its comments."""
-    params = _parse_yaml(text, "params.yaml")
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    values = {}
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals:
             raise UserError(f"--set {override} has no value. Write --set {override}=VALUE.")
-        is_raw = key.startswith("hardware.deepspeed.")
-        if (
-            key not in dict(fields())
-            and not key.rpartition(".")[0].endswith(".columns")
-            and not is_raw
-        ):
-            raise UserError(_unknown_key(key))
+        values[key] = parse_yaml(value, f"--set {key}")
+    return values
+
+
+def with_overrides(text: str, overrides: Sequence[str]) -> str:
+    """Applies `KEY=VALUE` pairs to the text of a params file, keeping its comments."""
+    return with_values(text, parse_overrides(overrides))
+
+
+def with_values(text: str, values: Mapping[str, Any]) -> str:
+    params = parse_yaml(text, "params.yaml")
+    for key, value in values.items():
+        check_key(key)
         *parents, name = key.split(".")
         section = params
         for parent in parents:
             if not isinstance(section.get(parent), dict):
                 section[parent] = {}
             section = section[parent]
-        section[name] = _parse_yaml(value, f"--set {key}")
+        section[name] = copy.deepcopy(value)
+    return dump_yaml(params)
+
+
+def check_key(key: str) -> None:
+    """Below a setting that is a mapping, such as `columns`, any key will do."""
+    known = dict(fields())
+    mappings = tuple(f"{name}." for name in known if "dict[" in str(known[name].annotation))
+    if key not in known and not key.startswith(mappings):
+        raise UserError(_unknown_key(key))
+
+
+def dump_yaml(content: Any) -> str:
     output = io.StringIO()
-    _yaml().dump(params, output)
+    _yaml().dump(content, output)
     return output.getvalue()
 
 
@@ -98,7 +128,7 @@ def _yaml() -> YAML:
     return yaml
 
 
-def _parse_yaml(text: str, origin: str) -> Any:
+def parse_yaml(text: str, origin: str) -> Any:
     try:
         return _yaml().load(text)
     except YAMLError as error:
@@ -116,6 +146,10 @@ def _explain(error: Mapping[str, Any]) -> str:
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if error["type"] == "model_type":
         reason = f"it should hold the keys {', '.join(_keys_under(key))}"
+        parent, _, name = key.rpartition(".")  # `rank` is a section, and also a key of `lora`.
+        for other, _ in fields():
+            if other != key and other.startswith(f"{parent}.") and other.endswith(f".{name}"):
+                return f"{key} is a section: {reason}. Did you mean {other}?"
     if isinstance(error["input"], dict) and error["type"] == "value_error":
         return f"{key or 'params.yaml'}: {reason}."
     if "credentials" in reason:

@@ -1,8 +1,9 @@
 """Base models pinned to a revision, and what their configs tell before any weights load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from vlgraft.config.model import Design
 from vlgraft.errors import UserError, first_line
 
 
@@ -41,6 +42,29 @@ class BaseModels:
     language: Pretrained
     requested_image_size: int | None = None
     requested_layer: int = -2
+    design: Design = field(default_factory=Design)
+    own_tokenizer: Pretrained | None = None  # A folder, in place of the language model's.
+
+    @property
+    def tokenizer(self) -> Pretrained:
+        return self.own_tokenizer or self.language
+
+    def language_config(self) -> Any:
+        config, changes = self.language.config(), self.design.config
+        if not changes:
+            return config
+        if unknown := [key for key in changes if not hasattr(config, key)]:
+            sizes = ", ".join(key for key, each in config.to_dict().items() if type(each) is int)
+            raise UserError(f"model.config: this model has no {unknown[0]}. It has {sizes}.")
+        if "vocab_size" in changes:
+            raise UserError("model.config: vocab_size follows from the tokenizer.")
+        # From the file, so that what is derived from a changed value is derived anew.
+        stored, _ = config.get_config_dict(self.language.source, revision=self.language.revision)
+        renamed = {config.attribute_map.get(key, key): each for key, each in changes.items()}
+        try:
+            return type(config).from_dict(stored | renamed)
+        except Exception as error:  # Each architecture has its own ways to object.
+            raise UserError(f"model.config: {' '.join(str(error).split())}") from None
 
     def vision_config(self) -> Any:
         """The encoder's config, without the text half that CLIP and SigLIP come with."""
@@ -97,8 +121,14 @@ class BaseModels:
             )
         return layer if layer > 0 else num_layers + 1 + layer
 
+    def tokens_per_side(self) -> int:
+        patches = self.image_size() // self.vision_config().patch_size
+        if patches % self.design.pixel_shuffle:
+            raise UserError(f"model.pixel_shuffle should divide the {patches} patches of a side.")
+        return patches // self.design.pixel_shuffle
+
     def num_image_tokens(self) -> int:
-        return (self.image_size() // self.vision_config().patch_size) ** 2 if self.vision else 0
+        return self.tokens_per_side() ** 2 if self.vision else 0
 
 
 def context_length(language_config: Any, limit: int) -> int:

@@ -1,38 +1,17 @@
 """Every setting, with its default. The descriptions become comments in a new `params.yaml`."""
 
-from typing import Literal, Self
+from typing import Self
 
-from pydantic import (
-    Field,
-    model_validator,
-)
+from pydantic import Field, model_validator
 
 from vlgraft.config.data import DataSettings
 from vlgraft.config.hardware import Hardware
-from vlgraft.config.section import Section, Text
-from vlgraft.config.training import FinetuneSettings, TrainSettings
+from vlgraft.config.model import ModelSettings
+from vlgraft.config.section import Section
+from vlgraft.config.training import FinetuneSettings, Part, TrainSettings
 
-
-class ModelSettings(Section):
-    vision: Text | None = Field(
-        "google/siglip-base-patch16-224",
-        description="The vision encoder: a folder, a Hub id or `id@revision`; null: text only",
-    )
-    language: Text = Field(
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        description="The causal language model: a folder, a Hub id or `id@revision`",
-    )
-    image_size: int | None = Field(
-        None, ge=1, le=4096, description="Side of the square image in pixels; null: the encoder's"
-    )
-    vision_layer: int = Field(
-        -2, description="The encoder layer that gives the features: 1 is the first, -1 the last"
-    )
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = Field(
-        "auto", description="`bf16`, `fp16`, `fp32`, or `auto`: bf16 on a GPU that supports it"
-    )
-    load_in_4bit: bool = Field(False, description="QLoRA: train on a 4-bit language model")
-    trust_remote_code: bool = Field(False, description="Run Python code that comes with a model")
+VISION_PARTS = {"projector", "encoder"}
+WITHIN_LANGUAGE = {"embeddings", "head", "norms"}
 
 
 class EvaluateSettings(Section):
@@ -46,28 +25,108 @@ class Settings(Section):
     model: ModelSettings = Field(ModelSettings(), description="What to graft onto what")
     data: DataSettings = Field(DataSettings(), description="Paths start from the workspace")
     pretrain: TrainSettings = Field(
-        TrainSettings(), description="Stage 1 trains the projector, or adapters if text only"
+        TrainSettings(), description="Stage 1: by default the projector, or adapters if text only"
     )
     finetune: FinetuneSettings = Field(
-        FinetuneSettings(), description="Stage 2 trains LoRA adapters and the projector"
+        FinetuneSettings(), description="Stage 2: by default LoRA adapters and the projector"
     )
     evaluate: EvaluateSettings = Field(EvaluateSettings(), description="Scoring of the export")
     hardware: Hardware = Field(
         Hardware(), description="Speed and memory only: a change here reruns nothing"
     )
 
+    @property
+    def training_stages(self) -> list[str]:
+        return ["pretrain", "finetune"] if self.data.pretrain.source else ["finetune"]
+
+    def parts(self, stage: str) -> list[Part]:
+        if chosen := getattr(self, stage).parts:
+            return chosen
+        model = self.model
+        projector: list[Part] = ["projector"] if model.vision else []
+        prompts: list[Part] = ["soft_prompts"] if model.soft_prompts and stage == "finetune" else []
+        if model.from_scratch and not (prompts and self.data.pretrain.source):
+            return [*projector, "language", *prompts]
+        if prompts or (projector and stage == "pretrain"):
+            return projector + prompts
+        return [*projector, "lora"]
+
+    def training(self, stage: str) -> TrainSettings:
+        """The stage's section, with its parts spelt out."""
+        return getattr(self, stage).model_copy(update={"parts": self.parts(stage)})
+
     @model_validator(mode="after")
     def _sections_fit_together(self) -> Self:
-        if self.model.load_in_4bit and self.finetune.language == "full":
-            raise ValueError("model.load_in_4bit needs finetune.language: lora")
-        if self.model.load_in_4bit and self.hardware.stage() == 3:
-            raise ValueError("ZeRO stage 3 cannot shard the weights of model.load_in_4bit")
-        if not self.model.vision and (self.pretrain.vision_lr or self.finetune.vision_lr):
-            raise ValueError("vision_lr needs an encoder, and model.vision is null")
-        if self.pretrain.init_from and not self.data.pretrain.source:
-            raise ValueError("pretraining is skipped, so set finetune.init_from instead")
-        if self.finetune.init_from and self.data.pretrain.source:
-            raise ValueError(
-                "finetune.init_from replaces pretraining: set data.pretrain.source to null"
-            )
-        return self
+        model, lora, is_sharded = self.model, self.finetune.lora, self.hardware.stage() == 3
+        first, last = (self.parts(self.training_stages[place]) for place in (0, -1))
+        trained = {*first, *last}
+        is_new = not getattr(self, self.training_stages[0]).init_from
+        problems: dict[str, object] = {
+            "ZeRO stage 3 cannot shard the weights of model.load_in_4bit": (
+                model.load_in_4bit and is_sharded
+            ),
+            "DoRA and PiSSA read whole weights, which ZeRO stage 3 does not keep": (
+                (lora.dora or lora.pissa) and is_sharded
+            ),
+            "PiSSA rewrites the base weights, which it cannot do in 4 bits": (
+                lora.pissa and model.load_in_4bit
+            ),
+            "model.load_in_4bit freezes the language model, so train lora in its place": (
+                model.load_in_4bit and "language" in trained
+            ),
+            "language cannot train beside lora, or after it": (
+                "lora" in trained and "language" in last
+            ),
+            "pretraining is skipped, so set finetune.init_from instead": (
+                self.pretrain.init_from and not self.data.pretrain.source
+            ),
+            "pretraining is skipped, so set finetune.profile_steps instead": (
+                self.pretrain.profile_steps and not self.data.pretrain.source
+            ),
+            "finetune.init_from replaces pretraining: set data.pretrain.source to null": (
+                self.finetune.init_from and self.data.pretrain.source
+            ),
+            "the projector would stay random: add projector to the parts of a stage": (
+                is_new and model.vision and "projector" not in trained
+            ),
+            "model.from_scratch needs language among the parts of the first stage": (
+                is_new and model.from_scratch and "language" not in first
+            ),
+            "another tokenizer needs embeddings or language among the parts of a stage": (
+                is_new and model.has_own_tokenizer and not trained & {"embeddings", "language"}
+            ),
+            "model.soft_prompts and soft_prompts in finetune.parts need each other": (
+                bool(model.soft_prompts) != ("soft_prompts" in last)
+            ),
+            "soft prompts train in finetune only": "soft_prompts" in self.parts("pretrain"),
+            "finetune.prompt_loss needs two or more model.soft_prompts": (
+                model.soft_prompts < 2 and not self.finetune.prompt_loss.is_default
+            ),
+            "Sophia's estimate of the Hessian does not cover the choice among soft prompts": (
+                model.soft_prompts > 1 and self.finetune.optimizer == "sophia"
+            ),
+        }
+        for stage in self.training_stages:
+            problems |= self._stage_problems(stage)
+        return self.refusing(problems)
+
+    def _stage_problems(self, stage: str) -> dict[str, object]:
+        own, parts, zero_stage = getattr(self, stage), set(self.parts(stage)), self.hardware.stage()
+        rates = set(own.part_lr or ())
+        idle = sorted(rates - parts - (WITHIN_LANGUAGE if "language" in parts else set()))
+        return {
+            f"{stage}.parts: a projector or encoder needs images, and model.vision is null": (
+                parts & VISION_PARTS and not self.model.vision
+            ),
+            f"{stage}.parts has language, so it needs no lora": {"lora", "language"} <= parts,
+            f"{stage}.part_lr names {', '.join(idle)}, which {stage}.parts does not train": idle,
+            f"{stage}.lr cannot be auto when every part has its own rate": (
+                own.lr == "auto" and parts <= rates
+            ),
+            "Adafactor factors matrices, which ZeRO flattens: it needs stage 0, and no offload": (
+                own.optimizer == "adafactor" and zero_stage
+            ),
+            "ZeRO stage 3 would miscount the steps of schedule_free: use a stage up to 2": (
+                own.optimizer == "schedule_free" and zero_stage == 3
+            ),
+        }

@@ -1,7 +1,8 @@
 """What every section of the settings has in common."""
 
 import re
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -35,3 +36,14 @@ class Section(BaseModel):
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation != bool:  # noqa: E721
             raise ValueError("it is not a switch")
         return value
+
+    @property
+    def is_default(self) -> bool:
+        return self.model_dump() == type(self)().model_dump()
+
+    def refusing(self, problems: Mapping[str, object]) -> Self:
+        """`problems` maps each reason to whether it holds."""
+        for reason, holds in problems.items():
+            if holds:
+                raise ValueError(reason)
+        return self

@@ -113,8 +113,9 @@ class DialogueEncoder:
             )
         is_cut = is_cut or any(turn.is_answer for turn in dialogue.turns[each.turn + 1 :])
         arrays, origin = [array("i", sequence) for sequence in sequences], dialogue.origin
-        row = Row(origin.index, arrays, answers, images[:num_images], sum(lengths), max(lengths))
-        return row, is_cut
+        sizes, opening = (sum(lengths), max(lengths)), dialogue.turns[0]
+        persona = opening.text if opening.role == "system" else ""
+        return Row(origin.index, arrays, answers, images[:num_images], *sizes, persona), is_cut
 
     def without_padding(self, answer: str) -> str:
         """Less what the template writes around every answer."""

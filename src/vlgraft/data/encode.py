@@ -57,10 +57,11 @@ class RowEncoder:
         """Loads configs and the tokenizer, but no weights."""
         if models.vision:
             models.vision_layer()  # A bad one should fail here, before any weights load.
-        max_length = context_length(models.language.config(), settings.max_length)
+        max_length = context_length(models.language_config(), settings.max_length)
+        max_length -= models.design.num_prompt_tokens
         if settings.overlap >= max_length:
             raise UserError(f"data.overlap should be less than the context of {max_length} tokens.")
-        stock = load_stock_tokenizer(models.language)
+        stock = load_stock_tokenizer(models.tokenizer)
         document_start = opening_ids(stock)
         tokenizer = adapt_tokenizer(stock, with_images=models.vision is not None)
         return cls(tokenizer, models.num_image_tokens(), max_length, document_start)

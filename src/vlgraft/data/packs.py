@@ -5,12 +5,13 @@ integer describes attention: query `q` sees key `k` when `k <= q < visible_until
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from vlgraft.data.exchanges import Exchanges, common_prefix
 from vlgraft.data.records import ImageFile
 from vlgraft.data.rows import IMAGE, Row
 
@@ -21,6 +22,7 @@ class PackShape:
     padded: bool = False  # Compiled layers want every pack to have the same length.
     shared: bool = True  # False gives each sequence its own pack.
     lockstep: bool = False  # ZeRO 2 and 3 talk in every pass, so each rank needs as many packs.
+    prompt_length: int = 0  # Slots before each sequence, for a soft prompt.
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Pack:
     target_ids: np.ndarray  # [targets]
     target_rows: np.ndarray  # [targets], index into the rows that were packed
     num_rows: int
+    exchanges: Exchanges | None = None  # With soft prompts, these are what `target_rows` counts.
 
 
 class Branch(NamedTuple):
@@ -59,7 +62,7 @@ class PrefixTree:
             key=lambda branch: branch.inputs.tobytes(),
         )
         inputs = [branch.inputs for branch in self._branches]
-        self._shared = np.array([0] + [_common_prefix(*pair) for pair in pairwise(inputs)])
+        self._shared = np.array([0] + [common_prefix(*pair) for pair in pairwise(inputs)])
         self._added = np.array([len(each) for each in inputs]) - self._shared
 
     @property
@@ -143,7 +146,9 @@ class PrefixTree:
         )
 
 
-def _common_prefix(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
+def pack_rows(
+    rows: Sequence[Row], num_image_tokens: int, shape: PackShape, rank: int = 0, num_ranks: int = 1
+) -> list[Pack]:
+    exchanges = Exchanges(rows, shape.prompt_length) if shape.prompt_length else None
+    tree = PrefixTree(exchanges.rows if exchanges else rows, num_image_tokens)
+    return [replace(pack, exchanges=exchanges) for pack in tree.packs(shape, rank, num_ranks)]

@@ -48,7 +48,10 @@ def prepare_split(
                 tally.notes += source.catalog.summary.remarks
             seen = set(source.catalog.rows[source.is_about(trained_images)].tolist())
             num_rejected = len(tally.rejections)
-            results = tokenize(source, chosen, encoder, settings, tally, with_texts=split == "test")
+            on_all_text = split != "test" and source.settings.loss_on == "all"
+            results = tokenize(
+                source, chosen, encoder, settings, tally, split == "test", on_all_text
+            )
             writer.write(_rows(results, seen, tally), number, weight)
             rejections, share = tally.rejections[num_rejected:], settings.data.max_rejected
             check_rejections(rejections, source.num_rows, source.name, share)
@@ -63,11 +66,6 @@ def prepare_split(
             raise UserError(
                 f"{names} leaves no rows for {split}: {tally.held_out} are held out and "
                 f"{len(tally.rejections)} are unusable."
-            )
-        if split == "pretrain" and settings.model.vision and not tally.images:
-            raise UserError(
-                f"{names} has no images, so the projector has nothing to learn from it. "
-                "Set data.pretrain.source to captions or to null, or model.vision to null."
             )
 
 

@@ -92,7 +92,7 @@ class SourceReader:
 
     def _catalog_path(self, split: str, settings: SourceSettings) -> Path:
         is_sampled = settings.limit or settings.fraction < 1
-        options = settings.model_dump(exclude={"weight"})
+        options = settings.model_dump(exclude={"weight", "loss_on"})
         key = [options, split == "test", self._settings.seed if is_sampled else None]
         return cache_path(self._cache / "catalogs", json.dumps(key, sort_keys=True).encode())
 

@@ -31,6 +31,7 @@ class Answer(Compact, frozen=True):
     question: str = ""  # The texts are stored for test dialogues only.
     reference: str = ""
     references: Sequence[str] = ()  # Every accepted answer, if the row gave several.
+    is_context: bool = False  # The text before an answer, where that is learned too.
 
 
 class Row(Compact, frozen=True):
@@ -41,6 +42,7 @@ class Row(Compact, frozen=True):
     images: Sequence[ImageFile]
     num_tokens: int  # Over all sequences, with each image at its full length.
     longest_sequence: int
+    persona: str = ""  # Its system message.
 
     @property
     def num_targets(self) -> int:
@@ -50,6 +52,7 @@ class Row(Compact, frozen=True):
 ANSWER = pa.struct(
     dict.fromkeys(("sequence", "start", "end"), pa.int32())
     | {"question": pa.string(), "reference": pa.string(), "references": pa.list_(pa.string())}
+    | {"is_context": pa.bool_()}
 )
 SCHEMA = pa.schema(
     {
@@ -59,6 +62,7 @@ SCHEMA = pa.schema(
         "images": pa.list_(pa.struct(dict.fromkeys(ImageFile._fields, pa.string()))),
         "num_tokens": pa.int32(),
         "longest_sequence": pa.int32(),
+        "persona": pa.string(),
         "image_group": pa.uint64(),  # The same for rows that show the same images.
         "source": pa.int32(),  # Its place in the split's list of sources.
         "weight": pa.float32(),  # Of that source. 0 if the split has no weights.
@@ -131,9 +135,9 @@ def read_rows(dataset: "Dataset", indices: Iterable[int]) -> list[Row]:
             sequences,
             [Answer(**answer) for answer in answers],
             [ImageFile(**image) for image in images],
-            *lengths,
+            *rest,
         )
-        for source_row, sequences, answers, images, *lengths in zip(
+        for source_row, sequences, answers, images, *rest in zip(
             *(columns[name] for name in Row.__struct_fields__), strict=True
         )
     ]

@@ -30,14 +30,14 @@ def plan_dataset(dataset: Any, settings: TrainSettings, seed: int) -> list[np.nd
 
 def validation_rows(dataset: Any, settings: TrainSettings, seed: int) -> np.ndarray:
     """At least as many as the settings ask for, with all the rows of each image among them."""
-    if not settings.validation_rows:
+    if not settings.validation.rows:
         return np.zeros(0, int)
     _, groups = np.unique(dataset.data["image_group"].to_numpy(), return_inverse=True)
     turns = np.random.default_rng(seed).permutation(groups.max() + 1)[groups]
     order = np.argsort(turns, kind="stable")
-    last_turn = turns[order[: settings.validation_rows][-1]]
+    last_turn = turns[order[: settings.validation.rows][-1]]
     if (num_rows := int((turns <= last_turn).sum())) > len(dataset) / 2:
-        raise UserError(f"validation_rows would take over half of the {len(dataset):,} rows.")
+        raise UserError(f"validation.rows would take over half of the {len(dataset):,} rows.")
     return order[:num_rows]
 
 

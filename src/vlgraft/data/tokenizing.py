@@ -8,6 +8,7 @@ import numpy as np
 from vlgraft.config.schema import Settings
 from vlgraft.console import progress
 from vlgraft.data.encode import Encoded, RowEncoder
+from vlgraft.data.exchanges import with_context_targets
 from vlgraft.data.records import Origin
 from vlgraft.data.rows import Row
 from vlgraft.data.source import Selection, Source
@@ -23,6 +24,7 @@ def tokenize(
     settings: Settings,
     tally: Tally,
     with_texts: bool = False,
+    on_all_text: bool = False,
 ) -> Iterator[tuple[Origin, Row | str]]:
     """In order, every row that the chosen records make, or why one makes none."""
 
@@ -42,7 +44,7 @@ def tokenize(
             if isinstance(result := each.result, Row):
                 if each.is_truncated:
                     tally.note(origin, TRUNCATED)
-                yield origin, tally.add(result)
+                yield origin, tally.add(with_context_targets(result) if on_all_text else result)
             elif isinstance(result, str):
                 tally.reject(origin, result)
                 yield origin, result

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from vlgraft.console import progress
 from vlgraft.data.records import ImageFile
 from vlgraft.data.rows import IMAGE
 from vlgraft.model.features import Features
+from vlgraft.model.portable import Export
+from vlgraft.model.stock import projector_of
 
 TOKENS_PER_BATCH = 16_384  # Prompts and answers together, which bounds the key-value cache.
 
@@ -22,29 +25,36 @@ class Prompt(NamedTuple):
     images: Sequence[ImageFile]
 
 
+class Reply(NamedTuple):
+    text: str
+    soft_prompt: int | None  # Which one it chose, if the model has any.
+
+
 def generate_answers(
-    model: Any,
+    export: Export,
     tokenizer: Any,
     store: Features,
     prompts: Sequence[Prompt],
     max_new_tokens: int,
     may_pad: bool,
     label: str,
-) -> list[str]:
-    extra = store.num_tokens - 1
-    lengths = [len(prompt.token_ids) + extra * len(prompt.images) for prompt in prompts]
+) -> list[Reply]:
+    model, extra = export.model, store.num_tokens - 1
+    before = export.soft_prompts.vectors.shape[1] if export.soft_prompts else 0
+    lengths = [before + len(each.token_ids) + extra * len(each.images) for each in prompts]
     # Learned positions end at the model's context, so a long prompt leaves less room to answer.
     limits = [
         context_length(model.config.get_text_config(), n + max_new_tokens) - n for n in lengths
     ]
     stops = set(model.generation_config.eos_token_id)
-    answers = [""] * len(prompts)
+    answers = [Reply("", None)] * len(prompts)
     with progress(None, label, "answers", len(prompts)) as bar:
         for batch in _batches(lengths, limits, may_pad):
-            outputs = _generate(model, store, [prompts[i] for i in batch], limits[batch[0]])
-            for index, output in zip(batch, outputs, strict=True):
+            outputs = _generate(export, store, [prompts[i] for i in batch], limits[batch[0]])
+            for index, (output, chosen) in zip(batch, outputs, strict=True):
                 answer = list(itertools.takewhile(lambda token: token not in stops, output))
-                answers[index] = tokenizer.decode(answer, skip_special_tokens=True).strip()
+                text = tokenizer.decode(answer, skip_special_tokens=True).strip()
+                answers[index] = Reply(text, chosen)
             bar.update(len(batch))
     return answers
 
@@ -64,8 +74,9 @@ def _batches(lengths: list[int], limits: list[int], may_pad: bool) -> Iterator[l
 
 @torch.no_grad()
 def _generate(
-    model: Any, store: Features, prompts: list[Prompt], max_new_tokens: int
-) -> list[list[int]]:
+    export: Export, store: Features, prompts: list[Prompt], max_new_tokens: int
+) -> list[tuple[list[int], int | None]]:
+    model, _, soft_prompts = export
     expanded = [
         torch.from_numpy(np.repeat(ids, np.where(ids == IMAGE, store.num_tokens, 1)))
         for ids in (np.array(prompt.token_ids) for prompt in prompts)
@@ -74,11 +85,20 @@ def _generate(
         pad_sequence(rows, batch_first=True, padding_side="left").to(model.device)
         for rows in (expanded, [torch.ones_like(row) for row in expanded])
     )
-    options = {"attention_mask": mask, "max_new_tokens": max_new_tokens}
-    if not store.num_tokens:
-        return model.generate(ids, **options)[:, ids.shape[1] :].tolist()
-    images = [image for prompt in prompts for image in prompt.images]
-    features = store.stack(store.features(store.fetch(images)), images)
+    generate = partial(model.generate, max_new_tokens=max_new_tokens)
+    if not (store.num_tokens or soft_prompts):
+        return [
+            (new, None) for new in generate(ids, attention_mask=mask)[:, ids.shape[1] :].tolist()
+        ]
     embeddings = model.get_input_embeddings()(ids.clamp(min=0))
-    embeddings[ids == IMAGE] = model.model.multi_modal_projector(features)
-    return model.generate(inputs_embeds=embeddings, **options).tolist()
+    if images := [image for prompt in prompts for image in prompt.images]:
+        features = store.stack(store.features(store.fetch(images)), images)
+        embeddings[ids == IMAGE] = projector_of(model)(features)
+    choices: list[int | None] = [None] * len(prompts)
+    if soft_prompts:
+        embeddings, mask, chosen = soft_prompts.prepend(
+            embeddings, mask, mask.bool() & (ids != IMAGE)
+        )
+        choices = chosen.tolist()
+    outputs = generate(inputs_embeds=embeddings, attention_mask=mask).tolist()
+    return list(zip(outputs, choices, strict=True))

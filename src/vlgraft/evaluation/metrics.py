@@ -1,6 +1,13 @@
-"""Scores of generated answers against references."""
+"""Scores of held-out text, and of generated answers against references."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
+
+
+def bits_per_byte(total_loss: float, texts: Iterable[str]) -> float | None:
+    """Unlike the loss for each token, it compares models with different tokenizers."""
+    num_bytes = sum(len(text.encode()) for text in texts)
+    return total_loss / math.log(2) / num_bytes if num_bytes else None
 
 
 def exact_match(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> float:

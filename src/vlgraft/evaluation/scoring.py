@@ -1,25 +1,28 @@
 """Held-out loss, and answers with true and with shuffled images."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from datasets import Dataset
 
+from vlgraft.config.methods import PromptLoss
 from vlgraft.config.schema import Settings
 from vlgraft.console import progress, say
 from vlgraft.data.records import ImageFile
 from vlgraft.data.rows import IMAGE, Row, longest_input, read_rows
-from vlgraft.evaluation.generation import Prompt, generate_answers
-from vlgraft.evaluation.metrics import exact_match
-from vlgraft.model.batches import load_batches, summed_loss
+from vlgraft.evaluation.generation import Prompt, Reply, generate_answers
+from vlgraft.evaluation.metrics import bits_per_byte, exact_match
+from vlgraft.model.batches import Loader, summed_loss
 from vlgraft.model.device import local_device
 from vlgraft.model.features import Features, feature_store
 from vlgraft.model.head import Head, find_head
 from vlgraft.model.packed import PackedModel
-from vlgraft.model.stock import decoder_of, is_llava, load_export
-from vlgraft.model.vision import Encoder
+from vlgraft.model.portable import decoder_of, is_llava
+from vlgraft.model.prompted import packed_model
+from vlgraft.model.stock import encoder_of, load_export, projector_of
 
 ROWS_PER_STEP = 64
 
@@ -33,18 +36,19 @@ def evaluate_export(
     folder: Path, dataset: Dataset, settings: Settings, feature_cache: Path
 ) -> Evaluation:
     """Every assistant turn is a question, asked after the true earlier turns."""
-    model, processor = load_export(folder, local_device(), settings.model.trust_remote_code)
+    export = load_export(folder, local_device(), settings.model.trust_remote_code)
+    model, processor, soft_prompts = export
     if is_llava(model.config):
-        tower, layer = model.model.vision_tower, model.config.vision_feature_layer
-        encoder, tokenizer = Encoder(tower, processor.image_processor, layer), processor.tokenizer
-        projector, head = model.model.multi_modal_projector, Head(model.lm_head.weight)
+        encoder, tokenizer = encoder_of(export), processor.tokenizer
+        projector, head = projector_of(model), Head(model.lm_head.weight)
     else:
         encoder, tokenizer, projector, head = None, processor, None, find_head(model)
     store = feature_store(encoder, feature_cache, settings.hardware.feature_cache_gb)
     decoder = decoder_of(model)
     attention = decoder.config._attn_implementation
-    packed = PackedModel(projector, decoder, head, longest_input(dataset))
-    loss = _held_out_loss(packed, dataset, store)
+    longest = longest_input(dataset) + (soft_prompts.vectors.shape[1] if soft_prompts else 0)
+    packed = packed_model(soft_prompts, PromptLoss(), projector, decoder, head, longest)
+    total_loss, num_targets = _held_out_loss(packed, dataset, store)
     decoder.set_attn_implementation(attention)
 
     rows = read_rows(dataset, range(len(dataset)))
@@ -60,21 +64,25 @@ def evaluate_export(
     if num_long := sum(answer.end - answer.start - 1 > limit for _, answer in turns):
         say(f"{num_long} references exceed evaluate.max_new_tokens ({limit}) and cannot match.")
 
-    def ask(questions: Sequence[Prompt], label: str) -> list[str]:
+    def ask(questions: Sequence[Prompt], label: str) -> list[Reply]:
         # What leaks between the rows of a pack may leak from padding too.
         may_pad = packed.shares_packs
-        return generate_answers(model, tokenizer, store, questions, limit, may_pad, label)
+        return generate_answers(export, tokenizer, store, questions, limit, may_pad, label)
 
-    answers = ask(prompts, "Answering") if turns else []
+    replies = ask(prompts, "Answering") if turns else []
+    answers = [reply.text for reply in replies]
     shuffled: Sequence[str | None] = [None] * len(turns)
     shuffled_score = None
     if swap := swapped_images(rows, settings.seed):
         swapped = [Prompt(ids, [swap[image.digest] for image in own]) for ids, own in prompts]
-        shuffled = wrong_image_answers = ask(swapped, "Answering, images shuffled")
+        shuffled = wrong_image_answers = [
+            x.text for x in ask(swapped, "Answering, images shuffled")
+        ]
         shuffled_score = exact_match(wrong_image_answers, references)
 
     scores = {
-        "loss": loss,
+        "loss": total_loss / num_targets,
+        "bits_per_byte": bits_per_byte(total_loss, _target_texts(rows, tokenizer)),
         "exact_match": exact_match(answers, references) if turns else None,
         "exact_match_shuffled_images": shuffled_score,
         "questions": len(turns),
@@ -92,6 +100,11 @@ def evaluate_export(
         }
         for (row, answer), prompt, own, other in zip(turns, prompts, answers, shuffled, strict=True)
     ]
+    if soft_prompts and replies:
+        choices = [reply.soft_prompt for reply in replies]
+        for number in range(len(soft_prompts.vectors)):
+            scores[f"soft_prompt_{number}_share"] = choices.count(number) / len(choices)
+        predictions = [x | {"soft_prompt": y} for x, y in zip(predictions, choices, strict=True)]
     return Evaluation(scores, predictions)
 
 
@@ -104,12 +117,16 @@ def swapped_images(rows: Sequence[Row], seed: int) -> dict[str, ImageFile]:
     return {image.digest: cycle[index - 1] for index, image in enumerate(cycle)}
 
 
-def _held_out_loss(model: PackedModel, dataset: Dataset, store: Features) -> float:
-    """The mean over all targets."""
+def _target_texts(rows: Sequence[Row], tokenizer: Any) -> Iterator[str]:
+    """A document's windows are joined first, as one may end inside a character."""
+    for _, windows in groupby(rows, lambda row: row.source_row):
+        spans = (row.sequences[x.sequence][x.start : x.end] for row in windows for x in row.answers)
+        yield tokenizer.decode(list(chain.from_iterable(spans)), skip_special_tokens=True)
+
+
+def _held_out_loss(model: PackedModel, dataset: Dataset, store: Features) -> tuple[float, int]:
+    """The sum over all targets, and their number."""
     order = np.argsort(dataset.data["image_group"].to_numpy(), kind="stable")
     steps = np.split(order, range(ROWS_PER_STEP, len(order), ROWS_PER_STEP))
-    batches = load_batches(dataset, steps, model.dense_shape(), store)
-    total, num_targets = summed_loss(
-        model, progress(batches, "Held-out loss", "batches", len(steps))
-    )
-    return total / num_targets
+    batches = Loader(dataset, model.dense_shape(), store).batches(steps)
+    return summed_loss(model, progress(batches, "Held-out loss", "batches", len(steps)))

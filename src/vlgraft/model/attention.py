@@ -17,6 +17,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from vlgraft.model.compare import agree
+from vlgraft.model.device import computing_in
 from vlgraft.model.sharding import runnable
 
 TREE_ATTENTION = "vlgraft_tree"
@@ -33,21 +34,21 @@ _current_tree: ContextVar[Tree] = ContextVar("tree")
 
 
 def hidden_states(decoder: Any, embeddings: Tensor, tree: Tree) -> Tensor:
-    """[tokens, width] -> [tokens, width]"""
+    """[copies, tokens, width] -> the same. The copies of a pack share its tree."""
     token = _current_tree.set(tree)
     try:
         return decoder(
-            inputs_embeds=embeddings[None],
-            position_ids=tree.positions[None],
+            inputs_embeds=embeddings,
+            position_ids=tree.positions.expand(len(embeddings), -1),
             # Without a mask, transformers guesses at document boundaries from the positions.
-            attention_mask=torch.ones_like(tree.positions)[None],
+            attention_mask=tree.positions.new_ones(embeddings.shape[:2]),
             use_cache=False,
-        )[0][0]
+        )[0]
     finally:
         _current_tree.reset(token)
 
 
-def enable_tree_attention(decoder: Any, max_length: int) -> bool:
+def enable_tree_attention(decoder: Any, max_length: int, dtype: torch.dtype) -> bool:
     """Switches the decoder over if it then packs exactly. If not, it is left as it was."""
     AttentionInterface.register(TREE_ATTENTION, _attend)
     AttentionMaskInterface.register(TREE_ATTENTION, _build_mask)
@@ -55,13 +56,14 @@ def enable_tree_attention(decoder: Any, max_length: int) -> bool:
     with suppress(NotImplementedError, TypeError, ValueError), runnable(decoder):
         decoder.set_attn_implementation(TREE_ATTENTION)
         is_switched = decoder.config._attn_implementation == TREE_ATTENTION
-        if is_switched and _packs_exactly(decoder, max_length):
-            return True
+        with computing_in(dtype, decoder.device):
+            if is_switched and _packs_exactly(decoder, max_length, dtype):
+                return True
     decoder.set_attn_implementation(original)
     return False
 
 
-def _packs_exactly(decoder: Any, max_length: int) -> bool:
+def _packs_exactly(decoder: Any, max_length: int, dtype: torch.dtype) -> bool:
     """Runs a row beside a sibling and alone.
 
     This catches recurrent and convolutional layers, positions taken from the place in the pack,
@@ -78,12 +80,12 @@ def _packs_exactly(decoder: Any, max_length: int) -> bool:
 
     chain = Tree(positions[row], torch.full((8,), 8, device=device))
     with torch.no_grad():
-        alone = hidden_states(decoder, embeddings[row], chain)
+        alone = hidden_states(decoder, embeddings[None, row], chain)[0]
     with torch.enable_grad():
-        packed = hidden_states(decoder, embeddings, Tree(positions, visible_until))[row]
+        packed = hidden_states(decoder, embeddings[None], Tree(positions, visible_until))[0, row]
         (influence,) = torch.autograd.grad(packed[:, 0].sum(), embeddings)
     # A faint leak could hide within rounding, but its gradient is not exactly zero.
-    return not influence[4:8].any() and agree(packed.detach(), alone, decoder.dtype)
+    return not influence[4:8].any() and agree(packed.detach(), alone, dtype)
 
 
 def _build_mask(
@@ -111,8 +113,8 @@ def _compiled_block_mask() -> Callable[..., BlockMask]:
 
 def _attend(
     module: torch.nn.Module,
-    query: Tensor,  # [1, heads, tokens, head width]
-    key: Tensor,  # [1, key heads, tokens, head width]
+    query: Tensor,  # [copies, heads, tokens, head width]
+    key: Tensor,  # [copies, key heads, tokens, head width]
     value: Tensor,
     attention_mask: Tensor | BlockMask,
     scaling: float | None = None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -9,46 +10,63 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 
-from vlgraft.data.packs import Pack, PackShape, PrefixTree
+from vlgraft.data.packs import Pack, PackShape, pack_rows
 from vlgraft.data.rows import Row, read_rows
 from vlgraft.model.features import Features, Fetched
+from vlgraft.model.packed import Losses
 
 
 class Batch(NamedTuple):
     rows: list[Row]  # The whole step, over all ranks.
     packs: list[tuple[Pack, Tensor]]  # This rank's share, each with its image features.
+    targets_per_row: np.ndarray
+    indices: np.ndarray = np.zeros(0, int)  # Of the rows in the dataset, if they are a step of it.
+
+    @property
+    def num_targets(self) -> int:
+        return int(self.targets_per_row.sum())
 
 
-def load_batches(
-    dataset: Dataset,
-    steps: Sequence[np.ndarray],
-    shape: PackShape,
-    store: Features,
-    rank: int = 0,
-    num_ranks: int = 1,
-) -> Generator[Batch, None, None]:
-    def read(step: np.ndarray) -> tuple[list[Row], list[Pack], Fetched]:
-        rows = read_rows(dataset, step)
-        packs = PrefixTree(rows, store.num_tokens).packs(shape, rank, num_ranks)
-        return rows, packs, store.fetch(image for pack in packs for image in pack.images)
+@dataclass(frozen=True)
+class Loader:
+    dataset: Dataset
+    shape: PackShape
+    store: Features
+    rank: int = 0
+    num_ranks: int = 1
 
-    if not len(steps):
-        return
-    with ThreadPoolExecutor(1) as reader:
-        upcoming = reader.submit(read, steps[0])
-        for index in range(1, len(steps) + 1):
-            rows, packs, fetched = upcoming.result()
-            if index < len(steps):
-                upcoming = reader.submit(read, steps[index])
-            features = store.features(fetched)
-            yield Batch(rows, [(pack, store.stack(features, pack.images)) for pack in packs])
+    def batches(self, steps: Sequence[np.ndarray]) -> Generator[Batch, None, None]:
+        def read(step: np.ndarray) -> tuple[list[Row], list[Pack], Fetched]:
+            return self._fetch(read_rows(self.dataset, step))
+
+        if not len(steps):
+            return
+        with ThreadPoolExecutor(1) as reader:
+            upcoming = reader.submit(read, steps[0])
+            for index in range(1, len(steps) + 1):
+                fetched = upcoming.result()
+                if index < len(steps):
+                    upcoming = reader.submit(read, steps[index])
+                yield self._encode(*fetched)._replace(indices=steps[index - 1])
+
+    def batch(self, rows: list[Row]) -> Batch:
+        return self._encode(*self._fetch(rows))
+
+    def _fetch(self, rows: list[Row]) -> tuple[list[Row], list[Pack], Fetched]:
+        packs = pack_rows(rows, self.store.num_tokens, self.shape, self.rank, self.num_ranks)
+        return rows, packs, self.store.fetch(image for pack in packs for image in pack.images)
+
+    def _encode(self, rows: list[Row], packs: list[Pack], fetched: Fetched) -> Batch:
+        features = self.store.features(fetched)
+        shares = [(pack, self.store.stack(features, pack.images)) for pack in packs]
+        return Batch(rows, shares, np.array([row.num_targets for row in rows]))
 
 
 @torch.no_grad()
-def summed_loss(model: Callable[..., Tensor], batches: Iterable[Batch]) -> tuple[float, int]:
+def summed_loss(model: Callable[..., Losses], batches: Iterable[Batch]) -> tuple[float, int]:
     """The loss of this rank's packs, and the number of targets on all ranks."""
     total, num_targets = 0.0, 0
     for batch in batches:
-        total += sum(model(pack, features).sum().item() for pack, features in batch.packs)
-        num_targets += sum(row.num_targets for row in batch.rows)
+        total += sum(model(*each).rows.sum().item() for each in batch.packs)
+        num_targets += batch.num_targets
     return total, num_targets

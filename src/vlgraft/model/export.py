@@ -3,7 +3,6 @@
 import gc
 import shutil
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from vlgraft.config.pretrained import context_length
 from vlgraft.data.encode import RowEncoder
-from vlgraft.data.packs import PackShape, PrefixTree
+from vlgraft.data.packs import pack_rows
 from vlgraft.data.records import Dialogue, ImageFile, Origin, Turn
 from vlgraft.data.rows import Row
 from vlgraft.errors import UserError
@@ -21,8 +20,9 @@ from vlgraft.model.device import DTYPES
 from vlgraft.model.graft import Graft
 from vlgraft.model.head import Head, find_head
 from vlgraft.model.lora import merge_adapter
+from vlgraft.model.portable import Export, is_llava
 from vlgraft.model.rounding import round_at_random
-from vlgraft.model.stock import is_llava, load_export, save_export
+from vlgraft.model.stock import load_export, save_export
 
 QUESTION, ANSWER = "What?", "A fractal."
 
@@ -40,10 +40,10 @@ def export_bundle(
     try:
         _save_merged(load_bundle(bundle, device, trust_remote_code), folder)
         gc.collect()
-        model, processor = load_export(folder, device, trust_remote_code)
-        exported = _stock_logits(model, processor, image, row)
+        export = load_export(folder, device, trust_remote_code)
+        exported = _exported_logits(export, image, row)
         error = relative_error(exported, trained)
-        if not agree(exported, trained, model.dtype):
+        if not agree(exported, trained, export.model.dtype):
             raise UserError(f"The export's logits differ from the trained model's by {error:.1%}.")
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)  # Nobody should ship an unchecked model.
@@ -55,13 +55,13 @@ def _save_merged(graft: Graft, folder: Path) -> None:
     torch.manual_seed(0)
     if graft.adapter is not None:
         merge_adapter(graft.adapter)
-    for part in sorted(graft.changed):  # These were kept in fp32.
-        for weight in getattr(graft, part).parameters():
-            weight.data = round_at_random(weight.data, DTYPES[graft.precision])
-        getattr(graft, part).config.dtype = DTYPES[graft.precision]
+    dtype = DTYPES[graft.precision]
+    for model in filter(None, (graft.language, graft.tower)):
+        for weight in model.parameters():  # What has trained was kept in fp32.
+            if weight in graft.changed or model is graft.tower:
+                weight.data = round_at_random(weight.data, dtype)
+        model.config.dtype = dtype
     save_export(graft, folder)
-    for weights in folder.glob("*.safetensors"):  # Written for their owner only, unlike the rest.
-        shutil.copymode(folder / "config.json", weights)
 
 
 @torch.no_grad()
@@ -69,19 +69,22 @@ def _trained_logits(graft: Graft, image: Image.Image) -> tuple[Row, Tensor]:
     """By the path of training: our tokenizing, encoder and packs, and unmerged adapters."""
     encoder = graft.encoder()
     num_patches = encoder.num_tokens if encoder else 0
-    max_length = context_length(graft.language.config, num_patches + 1024)
+    num_prompt_tokens = graft.base_models.design.num_prompt_tokens
+    max_length = context_length(graft.language.config, num_patches + 1024) - num_prompt_tokens
     images = [ImageFile("", "")] if encoder else []
     turns = (Turn("user", ("",) * len(images) + (QUESTION,)), Turn("assistant", (ANSWER,), True))
     row_encoder = RowEncoder(graft.tokenizer, num_patches, max_length)
     row = row_encoder.encode_all([(Dialogue(Origin(0, "", 0), turns), images)])[0].result
     assert isinstance(row, Row), row
-    (pack,) = PrefixTree([row], num_patches).packs(PackShape(max_length))
+    model = graft.packed(row.num_tokens + num_prompt_tokens)
+    (pack,) = pack_rows([row], num_patches, model.dense_shape())
     features = encoder.encode([encoder.preprocess(image)])[0] if encoder else torch.empty(0)
-    return row, _logits(graft.packed(row.num_tokens).target_states(pack, features), graft.head)
+    return row, _logits(model.target_states(pack, features), graft.head)
 
 
 @torch.no_grad()
-def _stock_logits(model: Any, processor: Any, image: Image.Image, row: Row) -> Tensor:
+def _exported_logits(export: Export, image: Image.Image, row: Row) -> Tensor:
+    model, processor, soft_prompts = export
     parts = [{"type": "image", "image": image}, {"type": "text", "text": QUESTION}]
     prompt = processor.apply_chat_template(
         [{"role": "user", "content": parts if row.images else QUESTION}],
@@ -94,11 +97,17 @@ def _stock_logits(model: Any, processor: Any, image: Image.Image, row: Row) -> T
     token_ids = torch.tensor([prompt.input_ids[0].tolist() + answer_ids[:-1]], device=model.device)
     if token_ids.shape[1] + 1 != row.num_tokens:
         raise UserError("The exported processor tokenizes a prompt differently from training.")
+    embeddings = model.get_input_embeddings()(token_ids)
+    if soft_prompts:
+        is_text = token_ids != getattr(model.config, "image_token_id", -1)
+        is_text[:, prompt.input_ids.shape[1] :] = False
+        embeddings, *_ = soft_prompts.prepend(embeddings, torch.ones_like(token_ids), is_text)
     if is_llava(model.config):
         pixels = prompt.pixel_values.to(model.device, model.dtype)
-        states, head = model.model(token_ids, pixel_values=pixels)[0], Head(model.lm_head.weight)
+        states = model.model(inputs_embeds=embeddings, pixel_values=pixels)[0]
+        head = Head(model.lm_head.weight)
     else:
-        states, head = model.base_model(token_ids)[0], find_head(model)
+        states, head = model.base_model(inputs_embeds=embeddings)[0], find_head(model)
     return _logits(states[0, -len(answer_ids) :], head)
 
 

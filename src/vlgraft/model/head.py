@@ -9,7 +9,7 @@ from vlgraft.model.compare import agree
 
 
 class Head(NamedTuple):
-    weight: Tensor  # [vocabulary, width], frozen
+    weight: Tensor  # [vocabulary, width]
     bias: Tensor | None = None
     scale: float = 1.0  # Granite divides its logits.
     cap: float | None = None  # Gemma 2 squashes them.

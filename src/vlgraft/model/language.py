@@ -5,7 +5,6 @@ is folded into that matrix before training, so the model that trains is the mode
 """
 
 import importlib.util
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -14,16 +13,15 @@ import torch
 from torch import nn
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, BitsAndBytesConfig
 
-from vlgraft.config.pretrained import Pretrained
+from vlgraft.config.pretrained import BaseModels, Pretrained
 from vlgraft.console import say
-from vlgraft.data.template import end_token_id
+from vlgraft.data.template import end_token_id, load_stock_tokenizer
 from vlgraft.errors import UserError, first_line
 from vlgraft.model.compare import agree
 from vlgraft.model.head import Head, find_head
-from vlgraft.model.sharding import gathered, runnable, sharding_as_it_loads
+from vlgraft.model.sharding import runnable, sharding_as_it_loads
+from vlgraft.model.vocabulary import change_vocabulary, grow_vocabulary, random_model
 from vlgraft.model.weights import load_frozen
-
-VOCABULARY_MULTIPLE = 64  # Tensor cores slow down severalfold on an odd-sized head.
 
 
 class Loading(NamedTuple):
@@ -33,14 +31,13 @@ class Loading(NamedTuple):
 
 
 def load_language_model(
-    pretrained: Pretrained,
+    models: BaseModels,
     tokenizer: Any,
     dtype: torch.dtype,
     device: torch.device,
-    for_llava: bool = True,
     loading: Loading = Loading(),  # noqa: B008
 ) -> tuple[Any, Head]:
-    config = pretrained.config()
+    pretrained, config = models.language, models.language_config()
     with refusing_if_not_exportable(pretrained):
         if config.model_type not in CONFIG_MAPPING:
             raise ValueError("its architecture is not part of transformers")
@@ -50,17 +47,24 @@ def load_language_model(
         raise UserError(f"model.language: {pretrained.source} is quantized. Choose its original.")
     dtype = torch.float32 if loading.in_fp32 else dtype
     options = _in_4_bits(dtype, device) if loading.in_4_bits else {}
-    with sharding_as_it_loads(dtype) if loading.sharded else nullcontext():
-        model = load_frozen(pretrained, AutoModelForCausalLM, dtype=dtype, **options)
+    # Drawn shard by shard, random weights would depend on the number of ranks.
+    shards = loading.sharded and not (models.design.from_scratch or models.own_tokenizer)
+    with sharding_as_it_loads(dtype) if shards else nullcontext():
+        if models.design.from_scratch:
+            model = random_model(config, tokenizer, dtype)
+        else:
+            model = load_frozen(pretrained, AutoModelForCausalLM, dtype=dtype, **options)
+            if models.own_tokenizer:
+                change_vocabulary(model, load_stock_tokenizer(pretrained), tokenizer)
         with refusing_if_not_exportable(pretrained):
-            _grow_vocabulary(model, len(tokenizer))
+            grow_vocabulary(model, len(tokenizer))
     model.requires_grad_(False).to(device)
     for module in model.modules() if loading.in_4_bits else ():
         # On such CPUs, bitsandbytes would switch to a kernel that silently passes no gradient.
         module.support_avx512bf16_for_cpu = False
     with torch.no_grad(), refusing_if_not_exportable(pretrained), runnable(model, changes=True):
         _separate_end_token(model, end_token_id(tokenizer), tokenizer.eos_token_id)
-        head = _make_head_bare(model) if for_llava else find_head(model)
+        head = _make_head_bare(model) if models.vision else find_head(model)
     return model.requires_grad_(False), head
 
 
@@ -88,20 +92,6 @@ def _in_4_bits(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
         bnb_4bit_compute_dtype=dtype,
     )
     return {"quantization_config": config, "device_map": {"": device}}
-
-
-@torch.no_grad()
-def _grow_vocabulary(model: Any, num_tokens: int) -> None:
-    """New rows get the mean of the old ones, so their logits are never the highest."""
-    old_size = model.get_input_embeddings().num_embeddings
-    if num_tokens <= old_size:
-        return
-    new_size = math.ceil(num_tokens / VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
-    model.resize_token_embeddings(new_size, mean_resizing=False)
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-        with gathered(layer.parameters(), changes=True):
-            for table in layer.parameters():
-                table[old_size:] = table[:old_size].mean(0, dtype=torch.float32)
 
 
 def _separate_end_token(model: Any, end_id: int, eos_id: int) -> None:

@@ -11,7 +11,7 @@ from vlgraft.model.compare import agree
 from vlgraft.model.graft import Graft
 from vlgraft.model.language import refusing_if_not_exportable
 from vlgraft.model.sharding import runnable
-from vlgraft.model.vision import num_class_tokens, num_patches
+from vlgraft.model.vision import num_class_tokens
 
 
 def as_llava(graft: Graft) -> Any:
@@ -25,7 +25,7 @@ def as_llava(graft: Graft) -> Any:
         vision_config=copy.deepcopy(graft.tower.config),
         text_config=text_config,
         image_token_index=graft.tokenizer.convert_tokens_to_ids(IMAGE_PLACEHOLDER),
-        image_seq_length=num_patches(graft.tower),
+        image_seq_length=graft.base_models.num_image_tokens(),
         vision_feature_layer=graft.vision_layer,
         vision_feature_select_strategy=_select_strategy(graft),
         tie_word_embeddings=is_tied,
@@ -34,8 +34,13 @@ def as_llava(graft: Graft) -> Any:
     with torch.device("meta"):
         llava = LlavaForConditionalGeneration(config)
     llava.model.vision_tower, llava.model.language_model = graft.tower, decoder
-    weights = graft.projector.stock_weights(decoder.dtype)
-    llava.model.multi_modal_projector.load_state_dict(weights, assign=True)
+    projector = llava.model.multi_modal_projector
+    if graft.base_models.design.has_stock_projector:
+        weights = graft.projector.folded_weights(decoder.dtype)
+    else:  # `load_model` puts the real one in its place.
+        shell = projector.state_dict().items()
+        weights = {name: head.weight.new_zeros(each.shape) for name, each in shell}
+    projector.load_state_dict(weights, assign=True)
     llava.lm_head.weight = head.weight if is_tied else torch.nn.Parameter(head.weight.clone())
     return llava.eval()
 
@@ -45,7 +50,7 @@ def llava_processor(graft: Graft) -> Any:
         image_processor=graft.image_processor,
         tokenizer=graft.tokenizer,
         chat_template=graft.tokenizer.chat_template,
-        patch_size=graft.tower.config.patch_size,
+        patch_size=graft.tower.config.patch_size * graft.base_models.design.pixel_shuffle,
         vision_feature_select_strategy=_select_strategy(graft),
         num_additional_image_tokens=num_class_tokens(graft.tower),
     )

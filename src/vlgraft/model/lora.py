@@ -30,6 +30,10 @@ def add_adapter(language: Any, settings: Lora, seed: int) -> Any:
         r=settings.rank,
         lora_alpha=settings.alpha,
         lora_dropout=settings.dropout,
+        use_rslora=settings.rslora,
+        use_dora=settings.dora,
+        # An exact SVD, because whoever loads the adapter must arrive at the same remainder.
+        init_lora_weights="pissa" if settings.pissa else True,
         target_modules=settings.targets or "all-linear",
         exclude_modules=["router"],  # That of a mixture of experts may pose as a linear layer.
     )
@@ -59,7 +63,9 @@ def save_adapter(adapter: Any, folder: Path) -> None:
 
 
 def new_adapter_like(language: Any, folder: Path) -> Any:
-    return peft.get_peft_model(language, peft.LoraConfig.from_pretrained(str(folder)))
+    config = peft.LoraConfig.from_pretrained(str(folder))
+    config.inference_mode = False
+    return peft.get_peft_model(language, config)
 
 
 def load_adapter(adapter: Any, folder: Path) -> None:
@@ -76,6 +82,8 @@ def load_adapter(adapter: Any, folder: Path) -> None:
         raise UserError(
             f"{folder} has rank {saved.r} and alpha {saved.lora_alpha}. Set finetune.lora to match."
         )
+    if (saved.use_rslora, saved.init_lora_weights) != (own.use_rslora, own.init_lora_weights):
+        raise UserError(f"{folder} was trained with another finetune.lora.rslora or pissa.")
     peft.set_peft_model_state_dict(adapter, weights)
 
 

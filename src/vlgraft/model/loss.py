@@ -35,6 +35,20 @@ def target_losses(
     return _ChunkedCrossEntropy.apply(hidden.to(head.weight.dtype), head, targets, chunk_loss)
 
 
+@torch.no_grad()
+def predicted_tokens(hidden: Tensor, head: Head, draws: Tensor | None = None) -> Tensor:
+    """The likeliest token of each state or, given a number in [0, 1) for each, a sampled one."""
+    tokens = []
+    for states, numbers in _in_chunks(hidden, head, hidden if draws is None else draws):
+        logits = head.logits(states.to(head.weight.dtype))
+        if draws is None:
+            tokens.append(logits.argmax(-1))
+        else:
+            ends = logits.softmax(-1).cumsum(-1)
+            tokens.append(torch.searchsorted(ends, numbers[:, None] * ends[:, -1:])[:, 0])
+    return torch.cat(tokens)
+
+
 class _ChunkedCrossEntropy(torch.autograd.Function):
     """Takes each loss's gradient while its logits exist, so nothing is kept or recomputed."""
 

@@ -1,27 +1,42 @@
 """Runs a projector and a language model on packs. Training and held-out loss both use it."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from inspect import signature
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from vlgraft.data.packs import Pack, PackShape
+from vlgraft.errors import UserError
 from vlgraft.model.attention import Tree, enable_tree_attention, hidden_states
 from vlgraft.model.device import computing_in
 from vlgraft.model.head import Head
 from vlgraft.model.loss import target_losses
 from vlgraft.model.vision import Encoder
-from vlgraft.model.weights import layer_stack
+from vlgraft.model.weights import full_shape, layer_stack
 
 # Masked attention costs the square of the length, and short packs repeat the shared prefixes.
 DENSE_PACK_LENGTH = 1024
 
+# Gives other targets than the pack's own, from the states that predict them.
+Pick = Callable[[Pack, Tensor, Head], Tensor]
+
+
+class Losses(NamedTuple):
+    rows: Tensor  # [rows]: the summed loss of each row's targets in this pack.
+    extra: Tensor | float = 0.0  # This pack's share of any terms that belong to no one row.
+
 
 class PackedModel(nn.Module):
     """Frozen weights may have 16 bits. Trained ones stay fp32, or small updates would be lost."""
+
+    num_copies = 1  # Of each pack, in one pass.
+    prompt_length = 0
 
     def __init__(
         self,
@@ -40,15 +55,30 @@ class PackedModel(nn.Module):
         self.dtype = dtype or decoder.dtype
         self.compiled = False
         self.eval()
-        self.shares_packs = enable_tree_attention(decoder, max_length)
+        self.shares_packs = enable_tree_attention(decoder, max_length, self.dtype)
 
     def train(self, mode: bool = True) -> Self:
-        """Only the adapters have dropout. A base model's own stays off."""
+        """Only the dropout that the settings ask for. A base model's own stays off."""
         super().train(False)
+        self.is_learning = mode
         for name, module in self.named_modules():
             if ".lora_dropout." in name:
                 module.train(mode)
         return self
+
+    def add_dropout(self, rate: float) -> None:
+        """On what attention and MLP add to the residual stream, which any architecture has."""
+
+        def drop(_: nn.Module, inputs: Any, output: Any) -> Any:
+            if isinstance(output, tuple):
+                return (drop(_, inputs, output[0]), *output[1:])
+            return F.dropout(output, rate, self.is_learning)
+
+        for block in (each for layer in layer_stack(self.decoder) for each in layer.children()):
+            if "residual" in signature(block.forward).parameters:
+                raise UserError("dropout would hit this model's residual stream. Set it to 0.")
+            if any(len(full_shape(weight)) > 1 for weight in block.parameters()):
+                block.register_forward_hook(drop)
 
     def wrap_layers(self, compiled: bool = False, checkpointed: bool = False) -> None:
         """Compiling also makes attention block-sparse, and wants packs of one length."""
@@ -62,18 +92,23 @@ class PackedModel(nn.Module):
 
     def dense_shape(self, length: int | None = None) -> PackShape:
         """The packs that this model takes while it is not compiled."""
-        return PackShape(length or DENSE_PACK_LENGTH, shared=self.shares_packs)
+        length = length or DENSE_PACK_LENGTH
+        return PackShape(length, shared=self.shares_packs, prompt_length=self.prompt_length)
 
-    def forward(self, pack: Pack, features: Tensor) -> Tensor:
-        """The summed loss of each row's targets in this pack: [rows]."""
-        hidden = self.target_states(pack, features)
-        losses = target_losses(
-            hidden, self.head, self._tensor(pack.target_ids), self.compiled, self.dtype
-        )
-        return losses.new_zeros(pack.num_rows).index_add(0, self._tensor(pack.target_rows), losses)
+    def forward(self, pack: Pack, features: Tensor, pick: Pick | None = None) -> Losses:
+        return Losses(self._summed_losses(pack, self.target_states(pack, features), pick))
 
     def target_states(self, pack: Pack, features: Tensor) -> Tensor:
         """[image slots, vision width], or with an encoder the pixels -> [targets, width]"""
+        return self._all_states(pack, features)[0]
+
+    def _summed_losses(self, pack: Pack, states: Tensor, pick: Pick | None = None) -> Tensor:
+        targets = pick(pack, states, self.head) if pick else self._tensor(pack.target_ids)
+        losses = target_losses(states, self.head, targets, self.compiled, self.dtype)
+        return losses.new_zeros(pack.num_rows).index_add(0, self._tensor(pack.target_rows), losses)
+
+    def _all_states(self, pack: Pack, features: Tensor) -> Tensor:
+        """[copies, targets, width]"""
         embeddings = self.decoder.get_input_embeddings()(self._tensor(pack.token_ids))
         tree = Tree(self._tensor(pack.positions), self._tensor(pack.visible_until), self.compiled)
         with computing_in(self.dtype, embeddings.device):
@@ -83,7 +118,11 @@ class PackedModel(nn.Module):
             if self.projector is not None:
                 patches = self.projector(features).to(embeddings.dtype)
                 embeddings = embeddings.index_copy(0, self._tensor(pack.image_slots), patches)
-            return hidden_states(self.decoder, embeddings, tree)[self._tensor(pack.target_slots)]
+            states = hidden_states(self.decoder, self._copies(embeddings, tree.positions), tree)
+        return states[:, self._tensor(pack.target_slots)]
+
+    def _copies(self, embeddings: Tensor, positions: Tensor) -> Tensor:
+        return embeddings[None]
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.decoder.device, non_blocking=True)

@@ -1,59 +1,78 @@
-"""Saves and loads an export: a stock Llava or, with no encoder, a stock causal language model."""
+"""Saves and loads an export: a stock Llava or causal language model, with any extras beside it."""
 
+import json
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoProcessor,
-    AutoTokenizer,
-    GenerationConfig,
-)
+from safetensors.torch import save_file
+from transformers import GenerationConfig
 
 from vlgraft.data.template import end_token_id
+from vlgraft.model import portable
+from vlgraft.model.device import DTYPES
 from vlgraft.model.graft import Graft
 from vlgraft.model.llava import as_llava, llava_processor
+from vlgraft.model.vision import Encoder
 from vlgraft.model.weights import hide_weight_bars
 
 DEFAULT_MAX_NEW_TOKENS = 256  # transformers would stop after 20.
+LOADER = "modeling_vlgraft.py"
 
 
 def save_export(graft: Graft, folder: Path) -> None:
     """It does not merge adapters."""
+    hide_weight_bars()
+    base = folder / portable.BASE if _save_extras(graft, folder) else folder
     model = graft.language if graft.is_text_only else as_llava(graft)
     model.generation_config = _generation_config(graft)
-    model.save_pretrained(folder)
-    (graft.tokenizer if graft.is_text_only else llava_processor(graft)).save_pretrained(folder)
+    model.save_pretrained(base)
+    (graft.tokenizer if graft.is_text_only else llava_processor(graft)).save_pretrained(base)
+    for weights in folder.rglob("*.safetensors"):  # Written for their owner only, unlike the rest.
+        shutil.copymode(base / "config.json", weights)
 
 
 def load_export(
     folder: Path, device: torch.device, trust_remote_code: bool = False
-) -> tuple[Any, Any]:
-    """The model and its processor or tokenizer, loaded as any user of transformers would."""
+) -> portable.Export:
     hide_weight_bars()
-    if is_llava(AutoConfig.from_pretrained(folder)):
-        model = AutoModelForImageTextToText.from_pretrained(folder)
-        processor = AutoProcessor.from_pretrained(
-            folder, trust_remote_code=trust_remote_code, backend="pil"
-        )
-    else:
-        model = AutoModelForCausalLM.from_pretrained(folder)
-        processor = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        # Some releases of transformers default to SDPA, which drops the cap without a word.
-        decoder_of(model).set_attn_implementation("eager")
-    return model.requires_grad_(False).to(device), processor
+    model, processor, soft_prompts = portable.load_parts(folder, trust_remote_code)
+    return portable.Export(model.to(device), processor, soft_prompts and soft_prompts.to(device))
 
 
-def is_llava(config: Any) -> bool:
-    return config.model_type == "llava"
+def projector_of(llava: Any) -> Any:
+    """Without any pixel shuffle, which `Encoder` does so that the cache holds its result."""
+    projector = llava.model.multi_modal_projector
+    return projector[-1] if isinstance(projector, torch.nn.Sequential) else projector
 
 
-def decoder_of(model: Any) -> Any:
-    return model.model.language_model if is_llava(model.config) else model.base_model
+def encoder_of(export: portable.Export) -> Encoder:
+    llava = export.model
+    projector, layer = llava.model.multi_modal_projector, llava.config.vision_feature_layer
+    shuffle = 1 if projector is projector_of(llava) else projector[0].factor
+    return Encoder(llava.model.vision_tower, export.processor.image_processor, layer, shuffle)
+
+
+def _save_extras(graft: Graft, folder: Path) -> bool:
+    """False if a stock model needs none."""
+    design = graft.base_models.design
+    weights: dict[str, torch.Tensor] = {}
+    extras = {"format_version": portable.FORMAT_VERSION, "pixel_shuffle": design.pixel_shuffle}
+    parts = {}
+    if not design.has_stock_projector:
+        parts["projector"] = graft.projector.folded_weights(DTYPES[graft.precision])
+    if graft.soft_prompts:
+        parts["soft_prompts"] = graft.soft_prompts.state_dict()
+    for part, tensors in parts.items():
+        extras[part] = getattr(graft, part).options
+        weights |= {f"{part}.{name}": each.detach().clone() for name, each in tensors.items()}
+    if parts:
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file(weights, folder / portable.EXTRA_WEIGHTS)
+        (folder / portable.EXTRAS).write_text(json.dumps(extras, indent=2) + "\n")
+        shutil.copyfile(portable.__file__, folder / LOADER)
+    return bool(parts)
 
 
 def _generation_config(graft: Graft) -> Any:

@@ -13,6 +13,7 @@ from transformers import AutoModel, CLIPImageProcessorPil
 
 from vlgraft.config.pretrained import BaseModels
 from vlgraft.errors import UserError
+from vlgraft.model.portable import PixelShuffle
 from vlgraft.model.weights import layer_stack, load_frozen
 
 
@@ -75,9 +76,9 @@ def _with_image_size(tower: Any, size: int) -> Any:
 class Encoder:
     """Runs a tower as far as `layer`. It takes the tower over and deletes the rest."""
 
-    def __init__(self, tower: Any, image_processor: Any, layer: int) -> None:
-        self.num_tokens = num_patches(tower)
-        self.shape = (self.num_tokens, tower.config.hidden_size)
+    def __init__(self, tower: Any, image_processor: Any, layer: int, shuffle: int = 1) -> None:
+        self.num_tokens, self._shuffle = num_patches(tower) // shuffle**2, PixelShuffle(shuffle)
+        self.shape = (self.num_tokens, tower.config.hidden_size * shuffle**2)
         self.dtype, self.device = tower.dtype, tower.device
         self.tower, self._image_processor = tower, image_processor
         self._layers = layer_stack(tower)
@@ -107,11 +108,11 @@ class Encoder:
         outputs: list[Tensor] = []
         with self._layers[-1].register_forward_hook(lambda *call: outputs.append(call[-1])):
             self.tower(batch)
-        return outputs[0][:, -self.num_tokens :]
+        return self._shuffle(outputs[0][:, -num_patches(self.tower) :])
 
     def fingerprint(self) -> str:
         """Equal for two encoders only if they give an image the same features."""
-        config = self.tower.config.to_dict()
+        config = self.tower.config.to_dict() | {"pixel_shuffle": self._shuffle.factor}
         for irrelevant in ("_name_or_path", "architectures", "dtype"):
             config.pop(irrelevant, None)
         ramp = Image.linear_gradient("L").rotate(30).convert("RGB")  # Shows the preprocessing.

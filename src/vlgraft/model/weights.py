@@ -33,6 +33,11 @@ def full_shape(weight: nn.Parameter) -> torch.Size:
     return torch.Size(packed.shape if packed else getattr(weight, "ds_shape", weight.shape))
 
 
+def to_fp32(weight: nn.Parameter) -> None:
+    for tensor in (weight, getattr(weight, "ds_tensor", weight)):  # The second is ZeRO-3's shard.
+        tensor.data = tensor.data.float()
+
+
 def layer_stack(model: Any) -> Any:
     """The list of transformer layers, whatever the architecture calls it."""
     stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))

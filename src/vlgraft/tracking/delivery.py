@@ -7,7 +7,6 @@ import threading
 import time
 from contextlib import closing, suppress
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
@@ -104,16 +103,15 @@ class Courier:
         experiment = client.get_experiment_by_name(opening["experiment"])
         if experiment and experiment.lifecycle_stage == "deleted":
             client.restore_experiment(experiment.experiment_id)  # Its name cannot be used anew.
-        if experiment and "MLFLOW_TRACKING_URI" not in os.environ:
-            _follow_moved_workspace(experiment.artifact_location, experiment.experiment_id)
-        number = (
-            experiment.experiment_id
-            if experiment
-            else client.create_experiment(opening["experiment"])
-        )
+        if not experiment:
+            experiment = client.get_experiment(client.create_experiment(opening["experiment"]))
+        number = experiment.experiment_id
+        if "MLFLOW_TRACKING_URI" not in os.environ:
+            _follow_moved_workspace(experiment.artifact_location, number)
         if found := client.search_runs([number], f"tags.`{KEY_TAG}` = '{journal.key}'"):
             return found[0].info.run_id
         tags = {"stage": opening["stage"], KEY_TAG: journal.key}
+        tags |= {"trial": trial} if (trial := paths.trial_name()) else {}
         return client.create_run(number, opening["time"], tags, opening["name"]).info.run_id
 
 
@@ -123,8 +121,8 @@ def _metrics(event: dict[str, Any]) -> list[Metric]:
 
 def _follow_moved_workspace(location: str, experiment_id: str) -> None:
     """MLflow stores absolute paths, so a moved or copied workspace would write into the old one."""
-    suffix = f"/mlruns/{experiment_id}"
-    current = f"{Path.cwd()}{suffix}"
+    suffix = f"/{paths.MLFLOW_FILES}/{experiment_id}"
+    current = f"{paths.MLFLOW_STORE.resolve().parent}{suffix}"  # A trial's store is its parent's.
     if location.startswith("/") and location.endswith(suffix) and location != current:
         with closing(sqlite3.connect(paths.MLFLOW_STORE)) as store, store:
             for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):

@@ -34,11 +34,13 @@ class Run:
     def log_metrics(
         self, metrics: Mapping[str, float | None], step: int = 0, at: float | None = None
     ) -> None:
-        """A step that was logged before a restart is not logged again."""
-        if not 0 < step <= self._last_step:
-            known = {name: float(value) for name, value in metrics.items() if value is not None}
+        if known := {name: float(value) for name, value in metrics.items() if value is not None}:
             self._journal.append({"metrics": known, "step": step, "time": _milliseconds(at)})
             self._courier.nudge()
+
+    def has_step(self, step: int) -> bool:
+        """True if it was logged before a restart."""
+        return step <= self._last_step
 
     def log_file(self, path: Path) -> None:
         with self._parcel() as parcel:

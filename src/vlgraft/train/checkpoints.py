@@ -1,7 +1,7 @@
 """The checkpoints of one run: whole or absent, checked before use, and rotated.
 
-A checkpoint is a bundle, with the optimizer's state and a `checkpoint.json` beside it. Only the
-first rank uses this class.
+A checkpoint is a bundle, with a `checkpoint.json` and a folder of what else resuming needs. Only
+the first rank uses this class.
 """
 
 import json
@@ -28,7 +28,7 @@ class Checkpoints:
         self.folder.mkdir(parents=True, exist_ok=True)
         for leftover in self.folder.glob("*.partial"):
             shutil.rmtree(leftover)
-        self._mirror = None
+        self._committed, self._mirror = "", None
         if settings.mirror:
             from vlgraft.train.mirror import Mirror  # s3fs is slow to import.
 
@@ -38,17 +38,13 @@ class Checkpoints:
         """The newest whole one, fetched from the mirror if that has a later one."""
         local = {path.name for path in self.folder.glob("step-*")}
         remote = self._mirror.names(is_needed=not local) if self._mirror else set()
-        for name in sorted(local | remote, reverse=True):
-            path = self.folder / name
-            if name in local and self._is_whole(path, str(path)):
-                return path
-            if self._mirror and name in remote:
-                partial = self.new_partial()
-                self._mirror.download(name, partial)
-                if self._is_whole(partial, f"{self._mirror.prefix}/{name}"):
-                    return partial.rename(path)
-                self._mirror.distrust(name)
-        return None
+        copies = (self._whole(name, remote) for name in sorted(local | remote, reverse=True))
+        return next(filter(None, copies), None)
+
+    def of_step(self, step: int) -> Path | None:
+        if (name := _name(step)) == self._committed:
+            return self.folder / name
+        return self._whole(name, self._mirror.names(is_needed=False) if self._mirror else set())
 
     def run_key(self, resumed: Path | None) -> str:
         """Names the MLflow run, which outlives kills and machines."""
@@ -64,7 +60,7 @@ class Checkpoints:
         return path
 
     def commit(self, partial: Path, step: int, record: dict[str, Any], best: int | None) -> None:
-        """Gives the files their final name once they are on the disk. Then drops older ones."""
+        """Names the files once they are on the disk. Then drops older ones, but never `best`."""
         files = sorted(path for path in partial.rglob("*") if path.is_file())
         digests = {str(path.relative_to(partial)): file_digest(path) for path in files}
         record = {"format_version": FORMAT_VERSION, "files": digests} | record
@@ -73,10 +69,11 @@ class Checkpoints:
             _flush(path)
         path = partial.rename(self.folder / _name(step))
         _flush(self.folder)
+        self._committed = path.name
 
-        spared = {_name(best)} if best and self._settings.keep_best else set()
-        if spared:
-            (self.folder / "best_step").write_text(_name(best or 0))
+        spared = {_name(best)} if best else set()
+        if best and self._settings.keep_best:
+            (self.folder / "best_step").write_text(_name(best))
         if self._mirror:
             self._mirror.send(path, self.new_partial(), self._settings.keep, spared)
         for old in sorted(self.folder.glob("step-*"))[: -self._settings.keep]:
@@ -88,6 +85,16 @@ class Checkpoints:
             self._mirror.wait()
         if is_finished:
             (self.folder / FINISHED).touch()
+
+    def _whole(self, name: str, remote: set[str]) -> Path | None:
+        if (path := self.folder / name).exists() and self._is_whole(path, str(path)):
+            return path
+        if self._mirror and name in remote:
+            self._mirror.download(name, partial := self.new_partial())
+            if self._is_whole(partial, f"{self._mirror.prefix}/{name}"):
+                return partial.rename(path)
+            self._mirror.distrust(name)
+        return None
 
     def _is_whole(self, path: Path, label: str) -> bool:
         try:

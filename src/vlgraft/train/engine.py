@@ -5,31 +5,18 @@ its concern, and autocast picks the precision of each product. So no ZeRO stage 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from pydantic import ValidationError
 
 from vlgraft.config.hardware import Hardware
-from vlgraft.config.training import TrainSettings
 from vlgraft.errors import UserError
-from vlgraft.model.packed import PackedModel
 from vlgraft.train.ranks import join_ranks
 
 BUCKET_SIZE = 50_000_000  # Values. DeepSpeed's default would set 2 GB aside, even for adapters.
-
-
-def adamw(model: PackedModel, settings: TrainSettings) -> torch.optim.Optimizer:
-    in_tower = set(model.tower.parameters()) if model.tower else set()
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    groups: list[dict[str, Any]] = [
-        {"params": [each for each in trained if each not in in_tower], "peak_lr": settings.lr},
-        {"params": [each for each in trained if each in in_tower], "peak_lr": settings.vision_lr},
-    ]
-    groups = [group for group in groups if group["params"]]
-    # The loop sets the rate. With 0.999, the large early gradients would damp hundreds of steps.
-    return torch.optim.AdamW(groups, lr=0, betas=(0.9, 0.95), weight_decay=0, fused=True)
 
 
 def engine_config(max_grad_norm: float | None, hardware: Hardware, stage: int) -> dict[str, Any]:
@@ -68,6 +55,31 @@ def start_engine(
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
         raise UserError(f"hardware.deepspeed: DeepSpeed refuses {key}: {problem['msg']}.") from None
+
+
+@contextmanager
+def stepping_with(engine: Any, replacement: Callable[[], object]) -> Iterator[None]:
+    """The engine's step then gathers and clears gradients as ever, but updates no weight."""
+    optimizer = engine.basic_optimizer
+    step, optimizer.step = optimizer.step, lambda *_, **__: replacement()
+    try:
+        yield
+    finally:
+        optimizer.step = step
+
+
+@contextmanager
+def without_clipping(engine: Any) -> Iterator[None]:
+    is_zero = engine.zero_optimization()
+    owner, name = (
+        (engine.optimizer, "clip_grad") if is_zero else (engine._config, "gradient_clipping")
+    )
+    limit = getattr(owner, name)
+    setattr(owner, name, math.inf)
+    try:
+        yield
+    finally:
+        setattr(owner, name, limit)
 
 
 def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

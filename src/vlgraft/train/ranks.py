@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from vlgraft.errors import UserError, first_line
+from vlgraft.errors import Stopped, UserError, first_line
 from vlgraft.launch import RENDEZVOUS_VARIABLE, num_ranks, rank
 from vlgraft.model.device import local_device
 
@@ -63,9 +63,14 @@ def least(value: int) -> int:
 
 
 @contextmanager
-def explaining_lost_ranks() -> Iterator[None]:
+def working_together() -> Iterator[None]:
+    """Ranks that finish or stop leave together: the launcher kills the rest once one has gone."""
     try:
         yield
+        leave_ranks()
+    except Stopped:
+        leave_ranks()
+        raise
     except RuntimeError as error:
         if num_ranks() > 1 and any(sign in str(error) for sign in SIGNS_OF_A_LOST_PEER):
             cause = first_line(error).rpartition("] ")[2].partition(". ")[0]

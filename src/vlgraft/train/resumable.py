@@ -5,13 +5,17 @@ import time
 from collections.abc import Generator
 from pathlib import Path
 
+import msgspec
+
 from vlgraft.config.training import Checkpointing
 from vlgraft.console import say
+from vlgraft.data.storage.files import link_or_copy
 from vlgraft.errors import Stopped, UserError, first_line, is_disk_full
 from vlgraft.launch import rank
 from vlgraft.lifetime import stop_requests
-from vlgraft.train.checkpoints import Checkpoints, read_record
-from vlgraft.train.loop import StepResult
+from vlgraft.paths import RESUME
+from vlgraft.train.checkpoints import RECORD, Checkpoints, read_record
+from vlgraft.train.progress import Progress, StepResult
 from vlgraft.train.ranks import from_first_rank, join_ranks, summed
 from vlgraft.train.session import Training
 
@@ -25,50 +29,53 @@ class ResumableRun:
         newest = self._files.newest() if self._files else None
         self.key = self._files.run_key(newest) if self._files else ""
         join_ranks()
-        self._resumed = from_first_rank(newest)
-        record = read_record(self._resumed) if self._resumed else {}
-        self.history = [StepResult(*each) for each in record.get("history", [])]
-        self._loss_scale = record.get("loss_scale")
+        self._resumed, self.progress = from_first_rank(newest), Progress()
         if self._resumed:
-            say(f"Resuming after step {len(self.history)}, from {self._resumed}.")
+            saved = read_record(self._resumed)["progress"]
+            self.progress = msgspec.convert(saved, Progress, str_keys=True)
+            say(f"Resuming after step {len(self.progress.steps)}, from {self._resumed}.")
 
-    def steps(self, training: Training) -> Generator[StepResult, None, None]:
+    def steps(self, training: Training, output: Path) -> Generator[StepResult, None, None]:
+        """At their end, `output` is the bundle of the last step or, with patience, of the best."""
+        training.progress = self.progress
         every_steps, minutes = self._settings.every_steps, self._settings.every_minutes
+        ships_best = bool(training.settings.validation.patience)
         saved_at, is_finished = time.monotonic(), False
         try:
             with stop_requests() as requested:
-                for result in training.run(self._resumed, len(self.history), self._loss_scale):
+                for result in training.run(self._resumed):
                     is_late = bool(minutes and time.monotonic() - saved_at > 60 * minutes)
                     must_stop, is_late = summed(requested.is_set(), is_late)  # type: ignore[assignment]
-                    is_last = result.step == len(training.steps)
                     is_due = every_steps and result.step % every_steps == 0
-                    if saves := must_stop or is_late or is_due or is_last:
-                        result = result._replace(val_loss=training.validation_loss())
-                    self.history.append(result)
+                    best = self.progress.best_step if ships_best or self._settings.keep_best else 0
                     yield result
-                    if saves:
+                    if (
+                        must_stop
+                        or is_late
+                        or is_due
+                        or training.is_finished
+                        or result.step == best
+                    ):
                         # Even the last: DVC deletes the outputs of a stage that did not end.
-                        self._save(training, with_optimizer=not is_last)
+                        self._save(training, best)
                         saved_at = time.monotonic()
                     if must_stop:
                         raise Stopped(f"Stopped after step {result.step}. Run it again to resume.")
+            self._write_output(output, ships_best)
             is_finished = True
         finally:
             if self._files:
                 self._files.close(is_finished)
 
-    def _save(self, training: Training, with_optimizer: bool) -> None:
+    def _save(self, training: Training, best: int | None) -> None:
         partial = from_first_rank(self._files.new_partial() if self._files else Path())
-        step = len(self.history)
+        step = len(self.progress.steps)
         try:
-            loss_scale = training.save(partial, with_optimizer)
+            training.save(partial)
             summed(0)  # No rank may still be writing, or leave before the files are safe.
             if self._files:
-                record = {"run_key": self.key, "loss_scale": loss_scale, "history": self.history}
-                losses = {x.step: x.val_loss for x in self.history if x.val_loss is not None}
-                self._files.commit(
-                    partial, step, record, min(losses, key=losses.__getitem__, default=None)
-                )
+                record = {"run_key": self.key, "progress": msgspec.to_builtins(self.progress)}
+                self._files.commit(partial, step, record, best)
             summed(0)
         except Exception as error:
             if not is_disk_full(error):
@@ -78,3 +85,19 @@ class ResumableRun:
                 f"The disk is full, so step {step} was not saved ({first_line(error)}). Earlier "
                 "checkpoints are whole. Free some space, and run it again to resume."
             ) from None
+
+    def _write_output(self, output: Path, ships_best: bool) -> None:
+        if not self._files:
+            return
+        last = len(self.progress.steps)
+        step = (self.progress.best_step if ships_best else None) or last
+        if not (checkpoint := self._files.of_step(step)):
+            raise UserError(
+                f"The checkpoint of step {step}, the stage's result, is lost. Delete "
+                f"{self._files.folder} and any mirror of it to train again."
+            )
+        if step != last:
+            say(f"Stopped at step {last}. Step {step} had the least validation loss, and is kept.")
+        shutil.rmtree(output, ignore_errors=True)
+        others = shutil.ignore_patterns(RECORD, RESUME)
+        shutil.copytree(checkpoint, output, ignore=others, copy_function=link_or_copy)

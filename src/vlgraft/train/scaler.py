@@ -1,9 +1,5 @@
 """Loss scaling for fp16, whose small gradients would otherwise round to 0."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -45,14 +41,3 @@ class LossScaler:
         gradient = gradient / self.scale
         self._checks.append(gradient.sum())
         return gradient
-
-
-@contextmanager
-def without_updates(engine: Any) -> Iterator[None]:
-    """A step within this block only clears the gradients, wherever ZeRO keeps them."""
-    optimizer = engine.basic_optimizer
-    step, optimizer.step = optimizer.step, lambda *_, **__: None
-    try:
-        yield
-    finally:
-        optimizer.step = step

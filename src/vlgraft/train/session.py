@@ -1,8 +1,8 @@
-"""Sets up one stage's training: its steps, its model, its engine."""
+"""One stage's training: its steps, its model on the engine, and what it saves."""
 
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import replace
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,32 +12,37 @@ from datasets import Dataset
 
 from vlgraft.config.hardware import Hardware
 from vlgraft.config.training import TrainSettings
-from vlgraft.console import say
-from vlgraft.data.packs import PackShape, PrefixTree
-from vlgraft.data.rows import longest_input, read_rows
+from vlgraft.data.rows import longest_input
 from vlgraft.data.steps import plan_dataset, validation_rows
-from vlgraft.errors import UserError
 from vlgraft.launch import num_ranks, rank
-from vlgraft.model.batches import Batch, load_batches, summed_loss
+from vlgraft.model.batches import Batch, Loader
 from vlgraft.model.bundle import load_trained_parts, save_bundle
-from vlgraft.model.features import Features, PixelStore, feature_store
 from vlgraft.model.graft import Graft
-from vlgraft.model.packed import PackedModel
-from vlgraft.train.engine import adamw, engine_config, start_engine
-from vlgraft.train.loop import StepResult, train
-from vlgraft.train.optimizer_state import load_optimizer, save_optimizer
-from vlgraft.train.ranks import join_ranks, least, summed
+from vlgraft.model.parts import parts_of
+from vlgraft.paths import RESUME
+from vlgraft.train.engine import engine_config, start_engine
+from vlgraft.train.images import calibrate_projector, image_store
+from vlgraft.train.learner import Learner
+from vlgraft.train.ledger import Ledger
+from vlgraft.train.loop import train
+from vlgraft.train.objectives import OBJECTIVES, Outcome
+from vlgraft.train.optimizer_state import load_iterates, load_optimizer, save_optimizer
+from vlgraft.train.optimizers import OPTIMIZERS, averaged_weights, weight_groups
+from vlgraft.train.progress import Progress, StepResult, Validation
+from vlgraft.train.ranks import join_ranks
 from vlgraft.train.scaler import LossScaler
-from vlgraft.train.schedule import rate_factors
-from vlgraft.train.sizing import bytes_yet_to_come, compiled_shape, tokens_that_fit
+from vlgraft.train.schedule import Schedule
+from vlgraft.train.sizing import choose_shape, out_of_memory
+from vlgraft.train.validation import mean_loss, sample_answers
 
-NUM_CALIBRATION_IMAGES = 128
-NUM_SIZING_STEPS = 32
-LONGEST_DENSE_PACK = 4096  # On a GPU, where masked attention is cheaper than a pass of its own.
+USUAL_NUM_VALIDATIONS = 10
 
 
 class Training:
     """Trains whatever in the graft requires a gradient. The graft's tower is used up."""
+
+    learner: Learner
+    loader: Loader
 
     def __init__(
         self,
@@ -48,130 +53,114 @@ class Training:
         seed: int,
         feature_cache: Path,
     ) -> None:
-        self._graft, self._dataset, self._seed = graft, dataset, seed
-        self._settings, self._hardware = settings, hardware
+        self.graft, self.dataset, self.settings = graft, dataset, settings
+        self._hardware, self._seed, self._feature_cache = hardware, seed, feature_cache
         self.steps = plan_dataset(dataset, settings, seed)
-        self._validation_rows = validation_rows(dataset, settings, seed)
-        self._feature_cache = feature_cache
-        self._scaler: LossScaler | None = None
-        is_large = num_ranks() > 1 and graft.head.weight.requires_grad
-        self._zero_stage = hardware.stage(is_large)
+        self.schedule, self.progress = Schedule(settings, len(self.steps)), Progress()
+        self.ledger = Ledger(len(dataset)) if settings.objective != "uniform" else None
+        self._held_back = validation_rows(dataset, settings, seed)
+        self._optimizer = OPTIMIZERS[settings.optimizer]
+        is_large = "language" in (settings.parts or ()) and settings.optimizer != "adafactor"
+        self._zero_stage = hardware.stage(is_large and num_ranks() > 1)
         self.config = engine_config(settings.max_grad_norm, hardware, self._zero_stage)
 
-    def run(
-        self, checkpoint: Path | None = None, num_done: int = 0, loss_scale: float | None = None
-    ) -> Iterator[StepResult]:
-        """Yields the steps that follow the `num_done` behind the checkpoint."""
-        if checkpoint:
-            load_trained_parts(self._graft, checkpoint)
-        if num_done == len(self.steps):
+    @property
+    def is_finished(self) -> bool:
+        is_spent = len(self.progress.steps) == len(self.steps)
+        return is_spent or self.progress.has_stalled(self.settings.validation.patience)
+
+    def run(self, checkpoint: Path | None = None) -> Iterator[StepResult]:
+        """Yields the steps that follow those in `progress`, which the checkpoint must match."""
+        progress, num_steps = self.progress, len(self.steps)
+        if checkpoint and self.ledger:
+            self.ledger.load(checkpoint / RESUME)
+        if self.is_finished:
             return
-        self._shape = PackShape(0)
-        with self._explaining_memory():
-            self._start(loss_scale)
-            if checkpoint:
-                with closing(self._batches(self.steps[num_done:][:1])) as batches:
-                    load_optimizer(self._engine, checkpoint, num_done, next(batches))
-            factors = list(enumerate(rate_factors(self._settings.warmup, len(self.steps)), start=1))
-            batches = self._batches(self.steps[num_done:])
-            yield from train(self._engine, batches, factors[num_done:], self._seed, self._scaler)
-
-    def save(self, folder: Path, with_optimizer: bool) -> float | None:
-        """On every rank. Returns the loss scale, which `run` needs back."""
-        save_bundle(self._graft, folder)
-        if with_optimizer:
-            save_optimizer(self._engine, folder)
-        return self._scaler.scale if self._scaler else None
-
-    def validation_loss(self) -> float | None:
-        rows, size = self._validation_rows, self._settings.batch_size
-        if not len(rows):
-            return None
-        self._engine.eval()
-        batches = self._batches(np.split(rows, range(size, len(rows), size)))
-        total, num_targets = summed_loss(self._engine, batches)
-        self._engine.train()
-        return summed(total)[0] / num_targets
-
-    def _start(self, loss_scale: float | None) -> None:
-        join_ranks()
-        graft, hardware, encoder = self._graft, self._hardware, self._graft.encoder()
-        self._store: Features
-        if encoder and self._settings.vision_lr:
-            encoder.unfreeze()
-            graft.changed.add("tower")
-            self._store = PixelStore(encoder)
-        else:
-            self._store = feature_store(encoder, self._feature_cache, hardware.feature_cache_gb)
-            encoder = None
-        if not graft.is_text_only and not graft.projector.is_calibrated:
-            self._calibrate_projector()
-        model = graft.packed(longest_input(self._dataset), encoder)
-        self._shape = replace(self._choose_shape(model), lockstep=self._zero_stage >= 2)
-        model.wrap_layers(self._shape.padded, hardware.gradient_checkpointing)
-        if graft.precision == "fp16":
-            self._scaler = LossScaler(model, loss_scale)
-        self._engine: Any = start_engine(model, adamw(model, self._settings), self.config)
-        self._engine.train()
-
-    def _batches(self, steps: Sequence[np.ndarray]) -> Generator[Batch, None, None]:
-        return load_batches(self._dataset, steps, self._shape, self._store, rank(), num_ranks())
-
-    @torch.no_grad()
-    def _calibrate_projector(self) -> None:
-        """Standardises a new projector's input on the first images that training will see."""
-        images, store = {}, self._store
-        for step in self.steps:
-            rows = read_rows(self._dataset, step)
-            images.update({image.digest: image for row in rows for image in row.images})
-            if len(images) >= NUM_CALIBRATION_IMAGES:
-                break
-        if not (sample := list(images.values())[:NUM_CALIBRATION_IMAGES]):
-            say("No training row has an image, so this model will only be of use on text.")
-            return
-        features = store.stack(store.features(store.fetch(sample)), sample)
-        if isinstance(store, PixelStore):
-            features = torch.cat([store.encoder.run(x) for x in features.split(8)]).flatten(0, 1)
-        self._graft.projector.calibrate(features)
-
-    def _choose_shape(self, model: PackedModel) -> PackShape:
-        hardware = self._hardware
-        if not model.shares_packs:
-            say("This language model cannot be packed exactly, so rows run one at a time.")
-        if not (model.shares_packs and torch.cuda.is_available()):
-            return model.dense_shape(hardware.pack_length)
-        free_bytes, _ = torch.cuda.mem_get_info()
-        free_bytes -= bytes_yet_to_come(model, self._zero_stage, bool(hardware.offload))
-        fitting = least(tokens_that_fit(model, hardware.gradient_checkpointing, free_bytes))
-        # ZeRO-3's hooks and 4-bit layers would break a compiled layer into pieces.
-        if self._zero_stage == 3 or getattr(self._graft.language, "is_quantized", False):
-            return model.dense_shape(hardware.pack_length or min(fitting, LONGEST_DENSE_PACK))
-        sample = np.linspace(0, len(self.steps) - 1, NUM_SIZING_STEPS).astype(int)
-        trees = (
-            PrefixTree(read_rows(self._dataset, self.steps[index]), self._store.num_tokens)
-            for index in set(sample)
+        options, num_done = self.settings.validation, len(progress.steps)
+        every = options.every_steps or math.ceil(num_steps / USUAL_NUM_VALIDATIONS)
+        # Lazily, as a plateau's rate follows from the validations before it.
+        rates = (
+            (step, self.schedule.factor(step, progress.validation_losses.values()))
+            for step in range(num_done + 1, num_steps + 1)
         )
-        sizes = [tree.num_tokens / num_ranks() for tree in trees]
-        shape = compiled_shape(sizes, longest_input(self._dataset), hardware.pack_length or fitting)
-        say(f"Compiling for packs of {shape.length} tokens. The first step will be slow.")
-        return shape
+        with self.started(checkpoint):
+            if options.at_start and not num_done:
+                progress.validations[0] = self._validate()
+            for result in self.train(self.steps[num_done:], rates):
+                progress.steps.append(result)
+                if options.rows and (result.step % every == 0 or result.step == num_steps):
+                    with self.final_weights():
+                        progress.validations[result.step] = self._validate()
+                yield result
+                if self.is_finished:
+                    return
+
+    def train(
+        self, steps: Sequence[np.ndarray], rates: Iterable[tuple[int, float]]
+    ) -> Iterator[StepResult]:
+        def objective(learner: Learner, batch: Batch) -> Outcome:
+            return OBJECTIVES[self.settings.objective](learner, batch, self.settings, self.loader)
+
+        after_step = list(self._optimizer.after_step(self.settings))
+        after_step += [self.ledger.add] if self.ledger else []
+        return train(self.learner, self.loader.batches(steps), rates, objective, after_step)
+
+    def save(self, folder: Path) -> None:
+        """On every rank: a bundle and, while steps remain, what resuming needs."""
+        with self.final_weights():
+            save_bundle(self.graft, folder)
+        (folder / RESUME).mkdir(exist_ok=True)
+        if not self.is_finished:
+            save_optimizer(self.learner.engine, folder / RESUME, self._optimizer.ships_an_average)
+        if self.ledger and rank() == 0:
+            self.ledger.save(folder / RESUME)
+        self.progress.loss_scale = self.learner.scaler.scale if self.learner.scaler else None
+
+    def final_weights(self) -> AbstractContextManager[Any]:
+        """Within this, the model has the weights that it would ship with."""
+        is_average = self._optimizer.ships_an_average
+        return averaged_weights(self.learner.engine) if is_average else nullcontext()
 
     @contextmanager
-    def _explaining_memory(self) -> Iterator[None]:
+    def started(self, checkpoint: Path | None = None) -> Iterator[None]:
+        """Puts the model on the engine, and says what to change if memory runs out."""
         try:
+            self._start(checkpoint)
             yield
         except torch.OutOfMemoryError:
-            raise out_of_memory(self._shape.length) from None
+            raise out_of_memory(self.loader.shape.length if "loader" in vars(self) else 0) from None
 
+    def _start(self, checkpoint: Path | None) -> None:
+        graft, settings, hardware = self.graft, self.settings, self._hardware
+        join_ranks()
+        if checkpoint:
+            load_trained_parts(graft, checkpoint)
+        trains_encoder = "encoder" in (settings.parts or ())
+        store, encoder = image_store(graft, trains_encoder, self._feature_cache, hardware)
+        calibrate_projector(graft, store, self.dataset, self.steps)
+        prompt_length = graft.base_models.design.num_prompt_tokens
+        model = graft.packed(longest_input(self.dataset) + prompt_length, encoder)
+        shape = choose_shape(model, store, self.dataset, self.steps, hardware, self._zero_stage)
+        self.loader = Loader(self.dataset, shape, store, rank(), num_ranks())
+        if settings.dropout:
+            model.add_dropout(settings.dropout)
+        model.wrap_layers(shape.padded, hardware.gradient_checkpointing)
+        if checkpoint:
+            load_iterates(model, checkpoint / RESUME)
+        scaler = LossScaler(model, self.progress.loss_scale) if graft.precision == "fp16" else None
+        optimizer = self._optimizer.build(weight_groups(parts_of(graft), settings), settings)
+        engine = start_engine(model, optimizer, self.config)
+        engine.train()
+        self.learner = Learner(engine, self._seed, scaler)
+        if checkpoint:
+            num_done = len(self.progress.steps)
+            with closing(self.loader.batches(self.steps[num_done:][:1])) as batches:
+                load_optimizer(engine, checkpoint / RESUME, num_done, next(batches))
 
-def out_of_memory(pack_length: int = 0) -> UserError:
-    smaller_model = (
-        "hardware.zero_stage to 3 on several GPUs, hardware.offload, or model.load_in_4bit"
-    )
-    if not pack_length:
-        return UserError(f"The model does not fit in memory. Set {smaller_model}.")
-    return UserError(
-        f"Packs of {pack_length} tokens do not fit in memory. Set hardware.pack_length lower, or "
-        "hardware.gradient_checkpointing to true. Neither changes the result, so the run resumes. "
-        f"If one row is too much, set {smaller_model}."
-    )
+    def _validate(self) -> Validation:
+        engine, rows, count = self.learner.engine, self._held_back, self.settings.validation.samples
+        shown = np.unique(rows[np.linspace(0, len(rows) - 1, count).astype(int)])
+        return Validation(
+            mean_loss(engine, self.loader, rows, self.settings.batch_size),
+            sample_answers(engine, self.loader, shown, self.graft.tokenizer),
+        )

@@ -1,17 +1,71 @@
-"""Chooses the length of a compiled pack. It affects speed and memory, never the result."""
+"""Chooses the length of a pack. It affects speed and memory, never the result."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from vlgraft.data.packs import PackShape
+import numpy as np
+import torch
+from datasets import Dataset
+
+from vlgraft.config.hardware import Hardware
+from vlgraft.console import say
+from vlgraft.data.packs import PackShape, PrefixTree
+from vlgraft.data.rows import longest_input, read_rows
+from vlgraft.errors import UserError
 from vlgraft.launch import num_ranks
+from vlgraft.model.features import Features
 from vlgraft.model.packed import PackedModel
 from vlgraft.model.weights import full_shape, layer_stack
+from vlgraft.train.ranks import least
 
 MAX_PACK_LENGTH = 32_768
 BLOCK = 128  # FlexAttention's
 USABLE_MEMORY = 0.55  # The rest is for norms, logits, the encoder and the optimizer.
+NUM_SIZING_STEPS = 32
+LONGEST_DENSE_PACK = 4096  # On a GPU, where masked attention is cheaper than a pass of its own.
+
+
+def choose_shape(
+    model: PackedModel,
+    store: Features,
+    dataset: Dataset,
+    steps: Sequence[np.ndarray],
+    hardware: Hardware,
+    zero_stage: int,
+) -> PackShape:
+    shape = replace(model.dense_shape(hardware.pack_length), lockstep=zero_stage >= 2)
+    if not model.shares_packs:
+        say("This language model cannot be packed exactly, so rows run one at a time.")
+    if not (model.shares_packs and torch.cuda.is_available()):
+        return shape
+    free_bytes, _ = torch.cuda.mem_get_info()
+    free_bytes -= bytes_yet_to_come(model, zero_stage, bool(hardware.offload))
+    fitting = least(tokens_that_fit(model, hardware.gradient_checkpointing, free_bytes))
+    # ZeRO-3's hooks and 4-bit layers would break a compiled layer into pieces.
+    if zero_stage == 3 or any(hasattr(each, "quant_state") for each in model.parameters()):
+        return replace(shape, length=hardware.pack_length or min(fitting, LONGEST_DENSE_PACK))
+    sample = set(np.linspace(0, len(steps) - 1, NUM_SIZING_STEPS).astype(int))
+    trees = (PrefixTree(read_rows(dataset, steps[index]), store.num_tokens) for index in sample)
+    sizes = [tree.num_tokens / num_ranks() for tree in trees]
+    longest = longest_input(dataset) + model.prompt_length
+    length = compiled_shape(sizes, longest, hardware.pack_length or fitting).length
+    say(f"Compiling for packs of {length} tokens. The first step will be slow.")
+    return replace(shape, length=length, padded=True)
+
+
+def out_of_memory(pack_length: int = 0) -> UserError:
+    smaller_model = (
+        "hardware.zero_stage to 3 on several GPUs, hardware.offload, or model.load_in_4bit"
+    )
+    if not pack_length:
+        return UserError(f"The model does not fit in memory. Set {smaller_model}.")
+    return UserError(
+        f"Packs of {pack_length} tokens do not fit in memory. Set hardware.pack_length lower, or "
+        "hardware.gradient_checkpointing to true. Neither changes the result, so the run resumes. "
+        f"If one row is too much, set {smaller_model}."
+    )
 
 
 def compiled_shape(step_sizes: Sequence[float], longest_row: int, limit: int) -> PackShape:
@@ -42,7 +96,7 @@ def tokens_that_fit(model: PackedModel, checkpointing: bool, free_bytes: int) ->
         return 2 * max(kept) + stack.config.hidden_size * len(kept) if checkpointing else sum(kept)
 
     values = sum(map(kept_by, filter(None, (model.decoder, model.tower))))
-    fitting = int(USABLE_MEMORY * free_bytes / (values * model.dtype.itemsize))
+    fitting = int(USABLE_MEMORY * free_bytes / (values * model.dtype.itemsize * model.num_copies))
     return max(1, min(fitting, MAX_PACK_LENGTH))
 
 

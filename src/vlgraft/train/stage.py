@@ -1,0 +1,76 @@
+"""From the settings to a stage's training, and from that to the files that describe it."""
+
+from pathlib import Path
+
+import msgspec
+import pyarrow.compute as pc
+import torch
+from datasets import Dataset
+
+from vlgraft import paths
+from vlgraft.config.pretrained import BaseModels
+from vlgraft.config.schema import Settings
+from vlgraft.config.training import TrainSettings
+from vlgraft.console import say
+from vlgraft.errors import UserError
+from vlgraft.reports import write_lines
+from vlgraft.train.parts import graft_for_stage
+from vlgraft.train.progress import Progress
+from vlgraft.train.range_test import plot_range_test, range_test, suggested_rate
+from vlgraft.train.session import Training
+from vlgraft.train.sizing import out_of_memory
+
+RANGE_TEST = "range_test.png"
+
+
+def training_for_stage(
+    stage: str,
+    settings: Settings,
+    models: BaseModels,
+    start: Path | None,
+    dataset: Dataset,
+    progress: Progress,
+) -> Training:
+    """With `lr: auto` it runs the range test first, unless `progress` has its result."""
+
+    def new_training(own: TrainSettings) -> Training:
+        try:
+            graft = graft_for_stage(stage, settings, models, start)
+        except torch.OutOfMemoryError:
+            raise out_of_memory() from None
+        return Training(graft, dataset, own, settings.hardware, settings.seed, paths.FEATURE_CACHE)
+
+    own = settings.training(stage)
+    if "soft_prompts" in settings.parts(stage) and settings.model.soft_prompts > 1:
+        _check_personas(dataset, settings.finetune.prompt_loss.contrastive_weight)
+    if not models.design.has_stock_projector or models.design.soft_prompts:
+        say(
+            "No stock model has this projector or these soft prompts, so `from_pretrained` will "
+            "not open the export. Load it with `vlgraft.load_model`, or the copy of that inside it."
+        )
+    if own.lr == "auto":
+        progress.range_test = progress.range_test or range_test(new_training, own)
+        own = own.model_copy(update={"lr": suggested_rate(progress.range_test)})
+        say(f"The range test suggests a learning rate of {own.lr:g}.")
+    training = new_training(own)
+    training.progress = progress
+    return training
+
+
+def write_details(training: Training, folder: Path) -> None:
+    progress = training.progress
+    validations = msgspec.to_builtins(list(progress.validations.values()))
+    lines = ({"step": step} | x for step, x in zip(progress.validations, validations, strict=True))
+    write_lines(folder / "validations.jsonl", lines)
+    if progress.range_test:
+        plot_range_test(progress.range_test, folder / RANGE_TEST)
+    if training.ledger and progress.steps:
+        training.ledger.write_csv(folder / "row_weights.csv", training.dataset)
+
+
+def _check_personas(dataset: Dataset, contrastive_weight: float) -> None:
+    if contrastive_weight and pc.count_distinct(dataset.data["persona"]).as_py() < 2:
+        raise UserError(
+            "The rows have no system messages that differ, so the contrastive term would pull "
+            "them all to one soft prompt. Set finetune.prompt_loss.contrastive_weight to 0."
+        )
