@@ -37,8 +37,9 @@ def quiet_dependencies() -> None:
     """Call before importing any of them. A variable that the user has set wins."""
     for name, value in (NO_TELEMETRY | NO_CHATTER | NO_WAITING).items():
         os.environ.setdefault(name, value)
-    # As it is imported, bitsandbytes would fetch a kernel from the Hub through this, and run it.
-    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
+    # transformers and bitsandbytes would fetch compiled code from the Hub, and run it.
+    if os.environ.setdefault("USE_HUB_KERNELS", "0") == "0":
+        sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
         logging.getLogger("DeepSpeed").disabled = True  # It resets its own level on import.
