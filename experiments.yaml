@@ -64,7 +64,7 @@ hard-focus:
     evaluate.max_new_tokens: 4
 
 persona-prompts:
-  about: Four soft prompts on a frozen DistilGPT-2, chosen by each chat's persona
+  about: Four soft prompts on a frozen DistilGPT-2, and a learned choice among them
   extends: defaults
   set:
     model.vision: null
