@@ -36,7 +36,7 @@ PERSONAS = ["I like red and I like teal too.", "I like red and I like blue too."
 PERSONA_ROWS = [
     row | {"system": PERSONAS[index % 3]}
     for index, row in enumerate(
-        [*MIXED_ROWS, *(tiny.row("What?", f"{word} " * 2) for word in ("red", "teal"))]
+        [*MIXED_ROWS, tiny.row("What?", "red red ", image="c.png"), tiny.row("What?", "teal teal ")]
     )
 ]
 

@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import threading
+from unittest.mock import Mock
 
 import boto3
 import pytest
@@ -20,7 +21,7 @@ from vlgraft import lineage
 from vlgraft.config.schema import Settings
 from vlgraft.config.training import Checkpointing
 from vlgraft.errors import Stopped, UserError
-from vlgraft.train.checkpoints import remove_finished
+from vlgraft.train.checkpoints import Checkpoints, remove_finished
 from vlgraft.train.resumable import ResumableRun
 
 
@@ -176,6 +177,19 @@ def test_upload_runs_behind_training_and_a_failed_one_removes_nothing(
     assert "step-000000006 was not mirrored" in capsys.readouterr().out
 
 
+def test_best_checkpoint_whose_upload_failed_goes_with_the_next(tmp_path, bucket, monkeypatch):
+    settings = Checkpointing(keep=1, mirror="s3://runs/best")
+    for step, best in [(1, 1), (2, 2), (3, 2)]:
+        with monkeypatch.context() as patch:
+            files = Checkpoints(tmp_path, "run", settings)
+            if step == 2:
+                patch.setattr(files._mirror._fs, "put_file", Mock(side_effect=ConnectionError))
+            files.commit(files.new_partial(), step, {}, best)
+            files.close(is_finished=False)
+        assert mirrored(bucket, "runs/best") == {1: [1], 2: [1], 3: [2, 3]}[step]
+    assert Checkpoints(tmp_path / "fresh", "run", settings).first_whole([1, 2, 3])[0] == 2
+
+
 def test_unreachable_mirror_fails_before_training_from_scratch(run, bucket):
     with pytest.raises(
         UserError, match=r"checkpoint\.mirror: The S3 bucket nowhere does not exist"
@@ -206,6 +220,7 @@ def test_init_from_s3_is_the_same_bundle_and_a_change_to_it_is_seen(
     for location, message in {
         "language": "not a bundle",
         "artifacts/finetune": "DVC replaces",
+        "checkpoints/finetune-a/step-000000006": "will be cleared away",
     }.items():
         with pytest.raises(UserError, match=message):
             digest(location)

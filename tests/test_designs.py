@@ -28,6 +28,7 @@ from vlgraft.train.parts import graft_for_stage
 from vlgraft.train.progress import Progress
 from vlgraft.train.stage import training_for_stage
 
+TEXT_ROWS = [{key: row[key] for key in ("conversations", "system")} for row in PERSONA_ROWS[-3:]]
 PROMPTS = {"soft_prompts": 3, "soft_prompt_length": 2}
 DESIGNS = {
     "linear": {"projector_depth": 1, "patch_positions": "each"},
@@ -143,7 +144,7 @@ def test_soft_prompt_loss_is_the_sum_of_its_four_terms(tmp_path, weights):
 def test_noise_moves_the_selection_term_and_keeps_it_a_divergence(tmp_path):
     def loss(**options):
         graft = graft_with(tmp_path, PROMPTS, {"prompt_loss": options}, vision=None)
-        return trained(tmp_path, graft, PERSONA_ROWS[-3:], budget="1 step")[0].loss
+        return trained(tmp_path, graft, TEXT_ROWS, budget="1 step")[0].loss
 
     assert loss(selective_weight=0) < loss() < loss(noise=50) == loss(noise=50)
 
@@ -206,6 +207,30 @@ def test_each_part_trains_at_its_own_rate_and_no_other_moves(tmp_path, precision
     export_bundle(tmp_path / "bundle", tmp_path / "export", local_device())
 
 
+@pytest.mark.parametrize(("family", "precision"), [("gpt2", "bf16"), ("phi", "fp16")])
+def test_embeddings_train_before_frozen_layer_norms_of_16_bits(tmp_path, family, precision):
+    graft = graft_with(tmp_path, {"precision": precision}, {"parts": ["embeddings"]}, family, None)
+    steps = trained(tmp_path, graft, TEXT_ROWS, lr=0.01)
+    assert steps[-1].loss < steps[0].loss
+    save_bundle(graft, tmp_path / "bundle")
+    export_bundle(tmp_path / "bundle", tmp_path / "export", local_device())
+
+
+@pytest.mark.parametrize(
+    ("own", "key"),
+    [
+        ({"optimizer": "sophia"}, "sophia.every_steps"),
+        ({"schedule": "plateau", "validation": {"rows": 1, "every_steps": 3}}, "plateau.patience"),
+        ({"validation": {"rows": 1, "patience": 8}}, "validation.patience"),
+    ],
+)
+def test_method_that_could_never_act_within_the_budget_is_refused(tmp_path, own, key):
+    models, settings = base_models(tmp_path), Settings(finetune=own | {"budget": "9 steps"})
+    dataset = prepared(tmp_path, new_graft(models), TEXT_ROWS)
+    with pytest.raises(UserError, match=f"finetune.{key} could first act .* only 9 steps"):
+        training_for_stage("finetune", settings, models, None, dataset, Progress())
+
+
 def test_tied_head_stays_tied_through_export_and_takes_one_rate(tmp_path):
     graft = graft_with(tmp_path, finetune={"parts": ["projector", "head"]})
     before = graft.head.weight.detach().clone()
@@ -223,7 +248,7 @@ def test_tied_head_stays_tied_through_export_and_takes_one_rate(tmp_path):
 def test_weight_decay_spares_norms_and_biases(tmp_path):
     def weights(decay):
         graft = graft_with(tmp_path, finetune={"parts": ["language"]}, family="gpt2", vision=None)
-        trained(tmp_path, graft, PERSONA_ROWS[-3:], budget="1 step", weight_decay=decay)
+        trained(tmp_path, graft, TEXT_ROWS, budget="1 step", weight_decay=decay)
         return trainable(graft)
 
     without, decayed = weights(0), weights(9)
@@ -236,7 +261,7 @@ def test_dropout_acts_in_training_alone_and_follows_the_seed(tmp_path, family):
     def losses(dropout):
         graft = graft_with(tmp_path, family=family, vision=None)
         options = {"lr": 0, "dropout": dropout, "validation": {"rows": 1, "samples": 0}}
-        training = new_training(tmp_path, graft, PERSONA_ROWS[-3:], **options)
+        training = new_training(tmp_path, graft, TEXT_ROWS, **options)
         return [x.loss for x in training.run()], training.progress.validations[3].loss
 
     (_, plain_validation), (steps, validation) = losses(0), losses(0.3)

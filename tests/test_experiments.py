@@ -12,6 +12,7 @@ import tiny
 from vlgraft.config.experiments import experiment_params, read_experiments
 from vlgraft.config.params import parse_settings
 from vlgraft.config.schema import Settings
+from vlgraft.data.storage.local import find_local
 from vlgraft.errors import UserError
 from vlgraft.snapshot import check_images_suffice
 from vlgraft.trials import trial_name
@@ -134,6 +135,11 @@ def test_trial_reuses_the_parents_stages_and_logs_its_methods(workspace):
     assert (workspace.root / "params.yaml").read_text() == params
     assert (trial / "artifacts/export/config.json").exists()
     assert not (workspace.root / "artifacts/export").exists()
+    for everything in (workspace.root, workspace.root / "**/*.py"):
+        names = [each.location for each in find_local(str(everything)).files]
+        assert [name for name in names if name.endswith("/export.py")] == [
+            str(workspace.root / "stages/export.py")
+        ]
 
     ((run, losses),) = workspace.mlflow_runs("finetune")
     report = json.loads((trial / "reports/finetune.json").read_text())

@@ -54,6 +54,16 @@ def test_trained_tokenizer_keeps_reserved_tokens_whole_and_any_text_intact():
         assert words.decode(words.encode(text)) == text
 
 
+def test_reserved_token_that_would_not_decode_is_refused():
+    with pytest.raises(UserError, match="'été' would not decode"):
+        train_tokenizer(iter([CODE]), NewTokenizer(vocab_size=275, reserved=["→", "été"]))
+
+
+def test_depth_may_change_in_a_config_that_lists_its_layers(tmp_path):
+    model = {"from_scratch": True, "config": {"num_hidden_layers": 3}}
+    assert len(text_graft(tmp_path, model, family="gemma3").language.model.layers) == 3
+
+
 def test_tokenizer_never_sees_the_test_split(tmp_path):
     rows = [{"text": f"{letter * 8} " * 50} for letter in "abcdefghij"]
     data = {"finetune": {"source": str(tiny.jsonl(tmp_path / "rows.jsonl", rows))}}

@@ -73,6 +73,8 @@ def test_exponent_without_a_point_is_a_number():
         ("model: {from_scratch: true}\nfinetune: {parts: [projector, lora]}", "needs language"),
         ("model: {tokenizer: a/b}", "needs embeddings or language"),
         ("finetune: {prompt_loss: {noise: 1}}", "two or more model.soft_prompts"),
+        ("model: {from_scratch: true, config: {attn_pdrop: 0.1}}", "own dropout is off"),
+        ("finetune: {parts: [projector], lora: {dora: true}}", "lora would have no effect"),
         ("pretrain: {init_from: a}", "pretraining is skipped"),
         ("hardware: {num_workers: 0}", "hardware.num_workers cannot be 0"),
         ("seed: 1\nseed: 2", "line 3 is not valid YAML: found duplicate key"),

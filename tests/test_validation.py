@@ -1,7 +1,6 @@
 """Validation, early stopping, plateaus, the range test and profiling, on the real engine."""
 
 import gzip
-import itertools
 import json
 
 import pytest
@@ -9,7 +8,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import tiny
-from helpers import MIXED_ROWS, PERSONA_ROWS, base_models, new_graft, new_training, trainable
+from helpers import (
+    MIXED_ROWS,
+    PERSONA_ROWS,
+    base_models,
+    new_graft,
+    new_training,
+    prepared,
+    trainable,
+)
 from vlgraft.config.schema import Settings
 from vlgraft.config.training import Checkpointing, TrainSettings
 from vlgraft.data.steps import validation_rows
@@ -48,6 +55,7 @@ def scores_of_export(folder, bundle, training, max_new_tokens=32):
 def test_validation_changes_no_weight(tmp_path, models, optimizer):
     def run(**validation):
         graft, options = new_graft(models, dropout=0.2), {"optimizer": optimizer, "dropout": 0.1}
+        options |= {"sophia": {"every_steps": 2}} if optimizer == "sophia" else {}
         validation |= {"rows": 1}
         options |= {"budget": "5 steps", "validation": validation}
         training = new_training(tmp_path, graft, PERSONA_ROWS, **options)
@@ -64,8 +72,8 @@ def test_validation_changes_no_weight(tmp_path, models, optimizer):
 
 @pytest.mark.parametrize("budget", ["1 step", "40 steps"])
 def test_samples_are_the_greedy_answers_of_the_export(tmp_path, models, budget):
-    pairs = itertools.product("abc", repeat=2)
-    rows = [tiny.row(f"Is {x} {y}?", "no", image=[f"{x}.png", f"{y}.png"]) for x, y in pairs]
+    pictures = [tiny.picture(tmp_path / f"{x}.png", x).name for x in range(9)]
+    rows = [tiny.row(f"Is {x} red?", "no", image=x) for x in pictures]
     rows += [tiny.row(f"Say {x}.", "yes " * 90) for x in range(3)]
     options = {"budget": budget, "lr": 0.02, "validation": {"rows": 4, "samples": 4}}
     training = new_training(tmp_path, new_graft(models), rows, **options)
@@ -77,6 +85,17 @@ def test_samples_are_the_greedy_answers_of_the_export(tmp_path, models, budget):
     assert [x.answer.strip() for x in validation.samples] == [x["prediction"] for x in predictions]
     assert [x.reference for x in validation.samples] == [x["reference"] for x in predictions]
     assert any("<image>" in each.prompt for each in validation.samples)
+
+
+def test_rows_that_share_any_image_are_held_back_together(tmp_path, models):
+    shown = [["a.png"], ["a.png", "b.png"], ["b.png"], ["c.png"], None, None, None]
+    rows = [tiny.row(f"Q{index}", "A", image=each) for index, each in enumerate(shown)]
+    dataset, settings = (
+        prepared(tmp_path, new_graft(models), rows),
+        TrainSettings(validation={"rows": 1}),
+    )
+    found = {tuple(sorted(validation_rows(dataset, settings, seed))) for seed in range(40)}
+    assert found == {(0, 1, 2), (3,), (4,), (5,), (6,)}
 
 
 def test_sample_of_a_document_continues_its_beginning(tmp_path):

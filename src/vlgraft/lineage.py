@@ -29,7 +29,7 @@ def stage_inputs(stage: str, settings: Settings) -> dict[str, Any]:
 
 def starting_bundle(stage: str, settings: Settings) -> Path | None:
     if location := getattr(settings, stage).init_from:
-        return _copy_folder(stage) if is_remote(location) else Path(location).expanduser()
+        return _copy_folder(location) if is_remote(location) else Path(location).expanduser()
     return (
         paths.ARTIFACTS / "pretrain"
         if stage == "finetune" and settings.data.pretrain.source
@@ -73,7 +73,7 @@ def _bundle_digest(folder: Path) -> str:
 def _fetch_bundle(stage: str, location: str) -> Path:
     folder = Path(location).expanduser()
     if is_remote(location):
-        store, folder = Store(paths.CACHE), _copy_folder(stage)
+        store, folder = Store(paths.CACHE), _copy_folder(location)
         listing = store.find(location, None, [])
         # A checkpoint is a bundle too, but its optimizer's state is of no use here.
         state = f"{listing.folder}/{paths.RESUME}/"
@@ -87,10 +87,15 @@ def _fetch_bundle(stage: str, location: str) -> Path:
                 link_or_copy(store.local_copy(file), path)
     elif folder.resolve().is_relative_to(paths.ARTIFACTS.resolve()):
         raise UserError(f"{stage}.init_from: DVC replaces {location}. Copy it out of artifacts/.")
+    elif folder.resolve().parent.parent == paths.CHECKPOINTS.resolve():
+        raise UserError(
+            f"{stage}.init_from: {location} will be cleared away. Copy it out of checkpoints/."
+        )
     if not (folder / "manifest.json").is_file():
         raise UserError(f"{stage}.init_from: {location} is not a bundle: it has no manifest.json.")
     return folder
 
 
-def _copy_folder(stage: str) -> Path:
-    return paths.CACHE / "init_from" / stage
+def _copy_folder(location: str) -> Path:
+    """Trials share the cache and may run side by side, so each has its own."""
+    return paths.CACHE / "init_from" / combined_digest([location, str(Path.cwd())])

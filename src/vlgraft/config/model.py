@@ -81,6 +81,9 @@ class ModelSettings(Design, BaseModelSettings):
         problems = {
             "set tokenizer or train_tokenizer, not both": self.tokenizer and new.vocab_size,
             "train_tokenizer.reserved needs a vocab_size": new.reserved and not new.vocab_size,
+            "a model's own dropout is off, so set pretrain.dropout or finetune.dropout": any(
+                "drop" in key and value for key, value in (self.config or {}).items()
+            ),
             "config needs from_scratch: true": self.config and not self.from_scratch,
             "random weights cannot be trained in 4 bits": self.from_scratch and self.load_in_4bit,
             "projector_depth, pixel_shuffle and patch_positions need an encoder": (

@@ -61,6 +61,8 @@ class BaseModels:
         # From the file, so that what is derived from a changed value is derived anew.
         stored, _ = config.get_config_dict(self.language.source, revision=self.language.revision)
         renamed = {config.attribute_map.get(key, key): each for key, each in changes.items()}
+        if "num_hidden_layers" in renamed:
+            stored.pop("layer_types", None)
         try:
             return type(config).from_dict(stored | renamed)
         except Exception as error:  # Each architecture has its own ways to object.

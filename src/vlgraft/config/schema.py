@@ -68,6 +68,9 @@ class Settings(Section):
             "DoRA and PiSSA read whole weights, which ZeRO stage 3 does not keep": (
                 (lora.dora or lora.pissa) and is_sharded
             ),
+            "finetune.lora would have no effect, as no stage has lora among its parts": (
+                "lora" not in trained and not lora.is_default
+            ),
             "PiSSA rewrites the base weights, which it cannot do in 4 bits": (
                 lora.pissa and model.load_in_4bit
             ),

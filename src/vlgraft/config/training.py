@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from vlgraft.config.methods import Dro, Plateau, PromptLoss, Rank, Sophia
 from vlgraft.config.section import Section, Text
 
+USUAL_NUM_VALIDATIONS = 10
+
 
 class Budget(NamedTuple):
     amount: float
@@ -166,6 +168,9 @@ class TrainSettings(Section):
     def peak_lr(self) -> float:
         assert self.lr != "auto", "the range test comes first"
         return self.lr
+
+    def validation_interval(self, num_steps: int) -> int:
+        return self.validation.every_steps or math.ceil(num_steps / USUAL_NUM_VALIDATIONS)
 
     def warmup_steps(self, num_steps: int) -> int:
         if isinstance(self.warmup, str):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
 from vlgraft.config.training import Budget, TrainSettings
 from vlgraft.errors import UserError
@@ -32,13 +33,28 @@ def validation_rows(dataset: Any, settings: TrainSettings, seed: int) -> np.ndar
     """At least as many as the settings ask for, with all the rows of each image among them."""
     if not settings.validation.rows:
         return np.zeros(0, int)
-    _, groups = np.unique(dataset.data["image_group"].to_numpy(), return_inverse=True)
+    groups = _linked_by_images(dataset)
     turns = np.random.default_rng(seed).permutation(groups.max() + 1)[groups]
     order = np.argsort(turns, kind="stable")
     last_turn = turns[order[: settings.validation.rows][-1]]
     if (num_rows := int((turns <= last_turn).sum())) > len(dataset) / 2:
         raise UserError(f"validation.rows would take over half of the {len(dataset):,} rows.")
     return order[:num_rows]
+
+
+def _linked_by_images(dataset: Any) -> np.ndarray:
+    """A number for each row, from 0. Rows that share even one of their images have the same."""
+    _, groups = np.unique(dataset.data["image_group"].to_numpy(), return_inverse=True)
+    images = dataset.data["images"]
+    if pc.max(pc.list_value_length(images)).as_py() < 2:
+        return groups
+    from scipy.sparse import coo_array, csgraph
+
+    digests = pc.struct_field(pc.list_flatten(images), "digest").combine_chunks()
+    owners = groups[pc.list_parent_indices(images).to_numpy()]
+    nodes = len(groups) + digests.dictionary_encode().indices.to_numpy()
+    links = coo_array((np.ones(len(nodes)), (owners, nodes)), shape=(nodes.max() + 1,) * 2)
+    return np.unique(csgraph.connected_components(links)[1][groups], return_inverse=True)[1]
 
 
 def plan_steps(

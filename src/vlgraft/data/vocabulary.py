@@ -60,6 +60,11 @@ def train_tokenizer(texts: Iterator[str], settings: NewTokenizer) -> Any:
     )
     backend.train_from_iterator(texts, trainer)
     backend.add_tokens(tokens)
+    for text in reserved:  # The decoder takes letters such as é for the bytes that they stand for.
+        if backend.decode(backend.encode(text).ids) != text:
+            raise UserError(
+                f"model.train_tokenizer: {text!r} would not decode, so it cannot be reserved."
+            )
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END)
 
 

@@ -55,6 +55,10 @@ class PackedModel(nn.Module):
         self.dtype = dtype or decoder.dtype
         self.compiled = False
         self.eval()
+        if any(weight.dtype == self.dtype != torch.float32 for weight in decoder.parameters()):
+            # Trained embeddings are fp32, which the frozen norms after them may not take.
+            for table in (each for each in decoder.modules() if isinstance(each, nn.Embedding)):
+                table.register_forward_hook(lambda _, __, output: output.to(self.dtype))
         self.shares_packs = enable_tree_attention(decoder, max_length, self.dtype)
 
     def train(self, mode: bool = True) -> Self:
@@ -69,10 +73,13 @@ class PackedModel(nn.Module):
     def add_dropout(self, rate: float) -> None:
         """On what attention and MLP add to the residual stream, which any architecture has."""
 
+        width = self.decoder.config.hidden_size
+
         def drop(_: nn.Module, inputs: Any, output: Any) -> Any:
             if isinstance(output, tuple):
                 return (drop(_, inputs, output[0]), *output[1:])
-            return F.dropout(output, rate, self.is_learning)
+            # OPT's MLP is two children, and the first adds nothing to the stream.
+            return F.dropout(output, rate, self.is_learning and output.shape[-1] == width)
 
         for block in (each for layer in layer_stack(self.decoder) for each in layer.children()):
             if "residual" in signature(block.forward).parameters:

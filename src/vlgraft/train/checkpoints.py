@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +42,12 @@ class Checkpoints:
         copies = (self._whole(name, remote) for name in sorted(local | remote, reverse=True))
         return next(filter(None, copies), None)
 
-    def of_step(self, step: int) -> Path | None:
-        if (name := _name(step)) == self._committed:
-            return self.folder / name
-        return self._whole(name, self._mirror.names(is_needed=False) if self._mirror else set())
+    def first_whole(self, steps: Sequence[int]) -> tuple[int, Path]:
+        """The newest is always whole, so it must be among them."""
+        if _name(steps[0]) == self._committed:
+            return steps[0], self.folder / self._committed
+        remote = self._mirror.names(is_needed=False) if self._mirror else set()
+        return next((step, path) for step in steps if (path := self._whole(_name(step), remote)))
 
     def run_key(self, resumed: Path | None) -> str:
         """Names the MLflow run, which outlives kills and machines."""

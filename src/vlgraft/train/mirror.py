@@ -48,11 +48,15 @@ class Mirror:
         self._damaged.add(name)
 
     def send(self, checkpoint: Path, scratch: Path, keep: int, spared: set[str]) -> None:
-        """Returns at once. If uploads fall behind, those that have not begun give way to this."""
-        # Hard links keep the files alive if the checkpoint is rotated out meanwhile.
-        shutil.copytree(checkpoint, scratch / checkpoint.name, copy_function=link_or_copy)
+        """Returns at once. If uploads fall behind, those that have not begun give way to this.
+
+        The `spared` checkpoints beside it go too, if the mirror lacks them.
+        """
+        # Hard links keep the files alive if a checkpoint is rotated out meanwhile.
+        for path in filter(Path.exists, map(checkpoint.with_name, {checkpoint.name, *spared})):
+            shutil.copytree(path, scratch / path.name, copy_function=link_or_copy)
         for future, links in self._waiting:
-            if links.name not in spared and future.cancel():
+            if future.cancel():
                 shutil.rmtree(links.parent, ignore_errors=True)
         self._waiting = [each for each in self._waiting if not each[0].done()]
         links = scratch / checkpoint.name
@@ -65,13 +69,13 @@ class Mirror:
         try:
             with explaining(self.prefix):
                 good = self._whole_copies() - self._damaged
-                if folder.name not in good:
-                    files = [path for path in folder.rglob("*") if path.is_file()]
+                for copy in (x for x in sorted(folder.parent.iterdir()) if x.name not in good):
+                    files = [path for path in copy.rglob("*") if path.is_file()]
                     for path in sorted(files, key=lambda each: each.name == self._last_file):
                         self._fs.put_file(
                             str(path), f"{self.prefix}/{path.relative_to(folder.parent)}"
                         )
-                    self._damaged.discard(folder.name)
+                    self._damaged.discard(copy.name)
                 # Only now, with a newer copy whole, may older ones go.
                 kept = {*sorted(good | {folder.name})[-keep:], *spared}
                 for key in self._fs.ls(self.prefix):

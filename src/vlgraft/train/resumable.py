@@ -89,14 +89,12 @@ class ResumableRun:
     def _write_output(self, output: Path, ships_best: bool) -> None:
         if not self._files:
             return
-        last = len(self.progress.steps)
-        step = (self.progress.best_step if ships_best else None) or last
-        if not (checkpoint := self._files.of_step(step)):
-            raise UserError(
-                f"The checkpoint of step {step}, the stage's result, is lost. Delete "
-                f"{self._files.folder} and any mirror of it to train again."
-            )
-        if step != last:
+        last, losses = len(self.progress.steps), self.progress.validation_losses
+        wanted = sorted(losses, key=losses.__getitem__) if ships_best else [last]
+        step, checkpoint = self._files.first_whole(wanted)
+        if step != wanted[0]:
+            say(f"The checkpoint of the best step, {wanted[0]}, is lost. Step {step} is kept.")
+        elif step != last:
             say(f"Stopped at step {last}. Step {step} had the least validation loss, and is kept.")
         shutil.rmtree(output, ignore_errors=True)
         others = shutil.ignore_patterns(RECORD, RESUME)

@@ -1,6 +1,5 @@
 """One stage's training: its steps, its model on the engine, and what it saves."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
@@ -34,8 +33,6 @@ from vlgraft.train.scaler import LossScaler
 from vlgraft.train.schedule import Schedule
 from vlgraft.train.sizing import choose_shape, out_of_memory
 from vlgraft.train.validation import mean_loss, sample_answers
-
-USUAL_NUM_VALIDATIONS = 10
 
 
 class Training:
@@ -77,7 +74,7 @@ class Training:
         if self.is_finished:
             return
         options, num_done = self.settings.validation, len(progress.steps)
-        every = options.every_steps or math.ceil(num_steps / USUAL_NUM_VALIDATIONS)
+        every = self.settings.validation_interval(num_steps)
         # Lazily, as a plateau's rate follows from the validations before it.
         rates = (
             (step, self.schedule.factor(step, progress.validation_losses.values()))

@@ -63,7 +63,7 @@ def out_of_memory(pack_length: int = 0) -> UserError:
         return UserError(f"The model does not fit in memory. Set {smaller_model}.")
     return UserError(
         f"Packs of {pack_length} tokens do not fit in memory. Set hardware.pack_length lower, or "
-        "hardware.gradient_checkpointing to true. Neither changes the result, so the run resumes. "
+        "hardware.gradient_checkpointing to true. The run then resumes. "
         f"If one row is too much, set {smaller_model}."
     )
 

@@ -12,6 +12,7 @@ from vlgraft.config.pretrained import BaseModels
 from vlgraft.config.schema import Settings
 from vlgraft.config.training import TrainSettings
 from vlgraft.console import say
+from vlgraft.data.steps import plan_dataset
 from vlgraft.errors import UserError
 from vlgraft.reports import write_lines
 from vlgraft.train.parts import graft_for_stage
@@ -48,10 +49,13 @@ def training_for_stage(
             "No stock model has this projector or these soft prompts, so `from_pretrained` will "
             "not open the export. Load it with `vlgraft.load_model`, or the copy of that inside it."
         )
+    _check_length(stage, own, len(plan_dataset(dataset, own, settings.seed)))
     if own.lr == "auto":
         progress.range_test = progress.range_test or range_test(new_training, own)
         own = own.model_copy(update={"lr": suggested_rate(progress.range_test)})
         say(f"The range test suggests a learning rate of {own.lr:g}.")
+        if own.min_lr >= own.peak_lr:
+            raise UserError(f"{stage}.min_lr is not below the suggested rate. Lower it.")
     training = new_training(own)
     training.progress = progress
     return training
@@ -66,6 +70,22 @@ def write_details(training: Training, folder: Path) -> None:
         plot_range_test(progress.range_test, folder / RANGE_TEST)
     if training.ledger and progress.steps:
         training.ledger.write_csv(folder / "row_weights.csv", training.dataset)
+
+
+def _check_length(stage: str, own: TrainSettings, num_steps: int) -> None:
+    """A method that the budget leaves no time to act would only seem to be in use."""
+    every, patience = own.validation_interval(num_steps), own.validation.patience
+    steps_before_it_acts = {
+        "sophia.every_steps": own.sophia.every_steps * (own.optimizer == "sophia"),
+        "plateau.patience": (own.plateau.patience + 2) * every * (own.schedule == "plateau"),
+        "validation.patience": (patience + 1) * every if patience else 0,
+    }
+    for key, needed in steps_before_it_acts.items():
+        if needed >= num_steps:
+            raise UserError(
+                f"{stage}.{key} could first act after step {needed}, and the budget has only "
+                f"{num_steps} steps."
+            )
 
 
 def _check_personas(dataset: Dataset, contrastive_weight: float) -> None:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from vlgraft import paths
 from vlgraft.data.digests import file_version
 from vlgraft.data.storage.files import File, Listing, is_glob
 from vlgraft.errors import UserError
@@ -18,7 +19,8 @@ def find_local(location: str) -> Listing:
         names = sorted(_walk(path))
     elif is_glob(location):
         matches = glob.iglob(str(path), recursive=True)  # noqa: PTH207 (Path takes no whole pattern)
-        names = sorted({name for name in matches if Path(name).is_file()})
+        trials = tuple(f"{each}/" for each in _trials_below(location.partition("*")[0]))
+        names = sorted({x for x in matches if Path(x).is_file() and not x.startswith(trials)})
         if not names:
             raise UserError(f"No file matches {location}.")
     else:
@@ -27,11 +29,18 @@ def find_local(location: str) -> Listing:
     return Listing(files, str(path) if path.is_dir() else None)
 
 
+def _trials_below(folder: str) -> list[Path]:
+    """They link to all of their workspace's files, which a search must not find again."""
+    root = Path(folder).expanduser() / paths.TRIALS
+    links = (link for depth in ("*", "*/*") for link in root.glob(f"{depth}/{paths.CACHE}"))
+    return [root / link.relative_to(root).parts[0] for link in links if link.is_symlink()]
+
+
 def _walk(root: Path) -> Iterator[str]:
     def fail(error: OSError) -> None:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.")
 
-    visited = set()
+    visited = set(map(os.path.realpath, _trials_below(str(root))))
     for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
         if (real := os.path.realpath(folder)) in visited:  # A link may lead in a circle.
             subfolders.clear()
