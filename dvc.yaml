@@ -106,6 +106,15 @@ stages:
     metrics:
       - reports/evaluate.json
 
+  # With no outputs DVC never restores it, so results from the cache get their row in MLflow too.
+  record:
+    cmd: python -m stages.record
+    deps:
+      - artifacts/snapshot/settings.json
+      - artifacts/snapshot/sources.json
+      - reports/finetune.json
+      - reports/evaluate.json
+
 plots:
   - reports/pretrain_steps.csv:
       x: step

@@ -84,6 +84,62 @@ profile:
     data.pretrain.source: null
     finetune.profile_steps: 3
 
+pretrain-sweep:
+  about: Sobol with pruning over the projector stage's rate, batch, positions and embeddings
+  until: pretrain
+  set:
+    pretrain.budget: 12000 tokens
+    pretrain.validation: {rows: 24, samples: 0}
+  sweep:
+    sampler: sobol
+    trials: 8
+    prune: true
+    start: [{pretrain.lr: 0.005, pretrain.batch_size: 12, model.patch_positions: none}]
+    space:
+      pretrain.lr: {low: 3e-4, high: 3e-2, log: true}
+      pretrain.batch_size: {low: 6, high: 24}
+      model.patch_positions: [none, xy, each]
+      pretrain.parts: [[projector], [projector, embeddings]]
+
+learning-rate-grid:
+  about: The fine-tuning rate against that of the embeddings
+  set:
+    finetune.parts: [projector, lora, embeddings]
+    finetune.budget: 20 steps
+    finetune.validation: {rows: 60, every_steps: 20, samples: 0}
+  sweep:
+    sampler: grid
+    space:
+      finetune.lr: [3e-4, 1e-3]
+      finetune.part_lr.embeddings: [3e-5, 2e-4]
+
+schedule-free-sweep:
+  about: TPE over schedule-free AdamW's rate and warm-up
+  set:
+    finetune.optimizer: schedule_free
+    finetune.budget: 20 steps
+    finetune.validation: {rows: 60, every_steps: 5, samples: 0}
+  sweep:
+    sampler: tpe
+    trials: 6
+    prune: true
+    space:
+      finetune.lr: {low: 2e-4, high: 1e-2, log: true}
+      finetune.warmup: {low: 0.0, high: 0.3}
+
+efficiency-grid:
+  about: Speed and memory by optimizer, batch size, checkpointing and tokens in a pass
+  set:
+    finetune.budget: 4000 tokens
+    finetune.validation: {rows: 12, every_steps: 99, samples: 0}
+  sweep:
+    sampler: grid
+    space:
+      finetune.optimizer: [adamw, adafactor]
+      finetune.batch_size: [12, 24]
+      hardware.gradient_checkpointing: [false, true]
+      hardware.pack_length: [128, 1024]  # Shorter packs mean more accumulation.
+
 # The two full-size recipes need GPUs and hundreds of GB of disk. Neither has been run in full.
 
 llava-1.5:

@@ -6,36 +6,38 @@ the least validation loss on seed 0. Finished trials are reused, so the script c
 
 import json
 import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
 from vlgraft.config.params import parse_overrides
-from vlgraft.trials import trial_name
+from vlgraft.plan import plan_run
+from vlgraft.sweep.process import run_trial
+from vlgraft.sweep.worker import Order
+from vlgraft.trials import create_trial, trial_name
 
 SEEDS = (0, 1, 2)
-PLAIN = "finetune.sophia={}"
+ONE_CORE = {"OMP_NUM_THREADS": "1"}
 
 # For each experiment: the scores to show, and each variant's candidates.
 COMPARISONS = {
     "text-pretrain": (
-        ["loss", "bits_per_byte", "seconds"],
+        ["loss", "bits_per_byte"],
         {
-            "adamw": [f"{PLAIN} finetune.optimizer=adamw finetune.lr={x}e-3" for x in (1, 2, 4, 8)],
+            "adamw": [f"finetune.optimizer=adamw finetune.lr={x}e-3" for x in (1, 2, 4, 8)],
             "schedule_free": [
-                f"{PLAIN} finetune.optimizer=schedule_free finetune.lr={x}e-3"
-                for x in (2, 4, 8, 16)
+                f"finetune.optimizer=schedule_free finetune.lr={x}e-3" for x in (2, 4, 8, 16)
             ],
             "sophia": [
-                f"finetune.lr={x}e-3 finetune.sophia.rho={rho}" for x in (1, 3) for rho in (0.05, 2)
+                f"finetune.lr={x}e-3 finetune.sophia.rho={rho}"
+                for x in (0.25, 0.5, 1, 3)
+                for rho in (0.05, 2)
             ],
         },
     ),
     "hard-focus": (
-        ["exact_match", "loss", "seconds"],
+        ["exact_match", "loss"],
         {
             "uniform": ["finetune.objective=uniform"],
             "rank, hardest half": ["finetune.objective=rank"],
@@ -44,30 +46,30 @@ COMPARISONS = {
         },
     ),
     "persona-prompts": (
-        ["exact_match", "loss", "seconds"],
+        ["exact_match", "loss"],
         {"one prompt": ["model.soft_prompts=1"], "four prompts": ["model.soft_prompts=4"]},
     ),
 }
 
 
-def trial(workspace: Path, experiment: str, settings: str, seed: int) -> dict[str, Any]:
+def trial(experiment: str, settings: str, seed: int) -> dict[str, Any]:
     pairs = [*settings.split(), f"seed={seed}"]
-    reports = workspace / "runs" / trial_name(experiment, parse_overrides(pairs)) / "reports"
-    if not (reports / "evaluate.json").exists():
-        command = ["vlgraft", "run", experiment, *(f"--set={pair}" for pair in pairs)]
-        one_core = os.environ | {"OMP_NUM_THREADS": "1"}
-        subprocess.run(command, cwd=workspace, env=one_core, check=True, stdout=sys.stderr)
+    changes = parse_overrides(pairs)
+    folder = create_trial(trial_name(experiment, changes), plan_run(experiment, pairs).params)
+    if error := run_trial(folder, Order("evaluate", ["finetune", "export", "evaluate"]), ONE_CORE):
+        sys.exit(error)
+    reports = folder / "reports"
     training, test = (
         json.loads((reports / f"{x}.json").read_text()) for x in ("finetune", "evaluate")
     )
     return training | test
 
 
-def compare(workspace: Path, experiment: str, cores: ThreadPoolExecutor) -> None:
+def compare(experiment: str, cores: ThreadPoolExecutor) -> None:
     names, variants = COMPARISONS[experiment]
 
     def run(jobs: list[tuple[str, int]]) -> dict[tuple[str, int], dict[str, Any]]:
-        results = cores.map(lambda job: trial(workspace, experiment, *job), jobs)
+        results = cores.map(lambda job: trial(experiment, *job), jobs)
         return dict(zip(jobs, results, strict=True))
 
     first = run([(each, 0) for candidates in variants.values() for each in candidates])
@@ -82,9 +84,10 @@ def compare(workspace: Path, experiment: str, cores: ThreadPoolExecutor) -> None
 
 
 def main() -> None:
+    os.chdir(sys.argv[1])
     with ThreadPoolExecutor(os.cpu_count()) as cores:
         for experiment in sys.argv[2:] or COMPARISONS:
-            compare(Path(sys.argv[1]), experiment, cores)
+            compare(experiment, cores)
 
 
 if __name__ == "__main__":

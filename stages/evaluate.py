@@ -1,14 +1,12 @@
 """Scores the export on the test split."""
 
-import os
-
 from datasets import load_from_disk
 
 from stages import run_stage
 from vlgraft import paths
 from vlgraft.config.schema import Settings
 from vlgraft.evaluation.scoring import evaluate_export
-from vlgraft.reports import DEFER_SUMMARY_VARIABLE, show_summary, write_lines, write_report
+from vlgraft.reports import write_lines, write_report
 from vlgraft.tracking.run import tracked_run
 
 
@@ -20,8 +18,6 @@ def main(settings: Settings) -> None:
         write_lines(paths.PREDICTIONS, predictions)
         run.log_metrics(scores)
         run.log_file(paths.PREDICTIONS)
-    if DEFER_SUMMARY_VARIABLE not in os.environ:
-        show_summary()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What `pretrain` and `finetune` share: resume, run the loop, log its steps, write the outputs."""
 
+import time
 from collections import deque
 from collections.abc import Generator
 from contextlib import closing, nullcontext
@@ -11,10 +12,12 @@ from filelock import FileLock
 from vlgraft import paths
 from vlgraft.config.schema import Settings
 from vlgraft.console import is_first_rank, progress, say
+from vlgraft.events import emit
 from vlgraft.lineage import run_name, starting_bundle
 from vlgraft.model.bundle import PROFILED
 from vlgraft.reports import mark_skipped, write_curves, write_report
 from vlgraft.snapshot import pinned_models
+from vlgraft.tracking.record import RUN_KEY
 from vlgraft.tracking.run import Run, tracked_run
 from vlgraft.train.checkpoints import remove_finished
 from vlgraft.train.profiling import NUM_UNRECORDED_STEPS, TABLE, profiled_steps
@@ -26,6 +29,7 @@ from vlgraft.train.stage import training_for_stage, write_details
 from vlgraft.train.statistics import run_metrics, size_metrics, step_metrics
 
 Steps = Generator[StepResult, None, None]
+SECONDS_BETWEEN_NEWS = 10
 
 
 def train_stage(stage: str, settings: Settings) -> None:
@@ -69,7 +73,7 @@ def _follow(
     if not is_first_rank():
         deque(steps, maxlen=0)
         return
-    done, details = training.progress, paths.details(stage)
+    done, details, news_due = training.progress, paths.details(stage), 0.0
     with tracked_run(stage, settings, key=key) as run:
         run.log_json(training.config, "deepspeed.json")
         run.log_metrics(sizes := size_metrics(training))
@@ -84,6 +88,13 @@ def _follow(
             for result in bar:
                 _log_step(run, result, done)
                 bar.set_postfix_str(f"loss {result.loss:.3f}", refresh=False)
+                if time.monotonic() > news_due or result.step in (total, *done.validations):
+                    news_due, losses = (
+                        time.monotonic() + SECONDS_BETWEEN_NEWS,
+                        done.validation_losses,
+                    )
+                    news = {"done": result.step, "total": total, "loss": result.loss}
+                    emit(stage=stage, validation_losses=list(losses.values()), **news)
         curves = [{"step": each.step} | step_metrics(each, done) for each in done.steps]
         write_curves(stage, curves)
         write_report(stage, run_metrics(training) | sizes)
@@ -91,6 +102,7 @@ def _follow(
         run.log_folder(details, "details")
         if not training.settings.profile_steps:
             run.log_folder(paths.ARTIFACTS / stage, "bundle")
+        (details / RUN_KEY).write_text(run.key)
 
 
 def _log_step(run: Run, result: StepResult, done: Progress) -> None:

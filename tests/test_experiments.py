@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import tiny
-from vlgraft.config.experiments import experiment_params, read_experiments
-from vlgraft.config.params import parse_settings
+from vlgraft.config.experiments import Experiment, read_entries, resolve
+from vlgraft.config.params import parse_settings, with_values
 from vlgraft.config.schema import Settings
 from vlgraft.data.storage.local import find_local
 from vlgraft.errors import UserError
@@ -19,7 +19,7 @@ from vlgraft.trials import trial_name
 from workspaces import Workspace
 
 ROOT = Path(__file__).parents[1]
-SHIPPED = read_experiments(ROOT / "experiments.yaml")
+SHIPPED = read_entries(ROOT / "experiments.yaml", Experiment)
 PARAMS = "seed: 5\ndata: {finetune: {source: rows.json}}\nhardware: {num_devices: 2}\n"
 EXPERIMENTS = """
 methods:
@@ -46,7 +46,7 @@ scratch:
 
 def resolved(folder, text, name):
     (folder / "experiments.yaml").write_text(text)
-    params, until = experiment_params(name, read_experiments(folder / "experiments.yaml"), PARAMS)
+    params, until, _ = resolve(name, read_entries(folder / "experiments.yaml", Experiment), PARAMS)
     return parse_settings(params), until
 
 
@@ -67,7 +67,7 @@ c: {extends: defaults, set: {data.finetune.source: x}}
         ("b: {}", "no experiment a"),
         ("a: {extends: b}\nb: {extends: a}", "a extends itself"),
         ("a: {set: {finetune.lrr: 1}}", "a: finetune.lrr .* mean finetune.lr"),
-        ("a: {finetune.lr: 1}", "about, extends, until and set"),
+        ("a: {finetune.lr: 1}", "about, extends, until, set, sweep"),
         ("../a: {}", "cannot be a name"),
     ],
 )
@@ -85,10 +85,15 @@ def test_no_two_runs_share_a_folder():
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_shipped_experiment_has_valid_settings_and_data(tmp_path, name):
-    params, _ = experiment_params(name, SHIPPED, (ROOT / "params.yaml").read_text())
+    params, _, search = resolve(name, SHIPPED, (ROOT / "params.yaml").read_text())
     settings = parse_settings(params)
     assert settings != parse_settings((ROOT / "params.yaml").read_text())
-    if settings.data.generator:
+    for key, options in search.space.items() if search else ():
+        values = options if isinstance(options, list) else [options.low, options.high]
+        assert len(
+            {parse_settings(with_values(params, {key: x})).model_dump_json() for x in values}
+        ) == len(values)
+    if settings.data.generator and not search:
         (tmp_path / "demo").mkdir()
         for script in ROOT.glob("demo/*.py"):
             (tmp_path / "demo" / script.name).write_text(script.read_text())

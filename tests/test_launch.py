@@ -3,7 +3,6 @@
 import csv
 import ipaddress
 import re
-from contextlib import suppress
 
 import psutil
 import pytest
@@ -52,7 +51,7 @@ def workspace(tmp_path_factory):
 def leaves_nothing_behind(workspace):
     workspace.reset()
     yield
-    for each in processes(workspace):
+    for each in workspace.processes():
         each.kill()
 
 
@@ -61,16 +60,8 @@ def curves(workspace):
         return [float(step[key]) for step in csv.DictReader(file) for key in ("loss", "grad_norm")]
 
 
-def processes(workspace):
-    found = []
-    for each in psutil.process_iter():
-        with suppress(psutil.Error):
-            found += [each] * (each.cwd() == str(workspace.root))
-    return found
-
-
 def ranks(workspace):
-    commands = {each: " ".join(each.cmdline()) for each in processes(workspace)}
+    commands = {each: " ".join(each.cmdline()) for each in workspace.processes()}
     return [each for each, text in commands.items() if RANK_FLAG in text and "launcher" not in text]
 
 
@@ -117,13 +108,13 @@ def test_killing_dvc_stops_both_ranks_and_one_device_resumes_unless_lr_changes(w
     workspace.set(**{"hardware.num_devices": 2})
     dvc = start_long_run(workspace, lr=0.001)
     assert len(ranks(workspace)) == 2
-    sockets = [each for process in processes(workspace) for each in process.net_connections()]
+    sockets = [each for process in workspace.processes() for each in process.net_connections()]
     listening = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
     assert listening
     assert all(ipaddress.ip_address(each).is_loopback for each in listening)
     dvc.kill()
     dvc.wait()
-    wait_for(lambda: not processes(workspace), seconds=60)
+    wait_for(lambda: not workspace.processes(), seconds=60)
     (step,) = re.findall(r"Stopped after step (\d+)", workspace.log())
 
     workspace.set(**{"hardware.num_devices": 1})
@@ -131,7 +122,7 @@ def test_killing_dvc_stops_both_ranks_and_one_device_resumes_unless_lr_changes(w
         dvc = start_long_run(workspace, lr)
         dvc.terminate()
         dvc.wait()
-        wait_for(lambda: not processes(workspace), seconds=60)
+        wait_for(lambda: not workspace.processes(), seconds=60)
         assert re.findall(r"Resuming after step (\d+)", workspace.log()) == resumed
     runs = [run for run, _ in workspace.mlflow_runs("finetune")][-2:]
     assert [(x.data.params["finetune.lr"], x.info.status) for x in runs] == [
@@ -148,7 +139,7 @@ def test_dead_rank_ends_the_stage_with_the_cause(workspace):
     ranks(workspace)[1].kill()
     assert dvc.wait(90) != 0
     assert re.search("ended by SIGKILL|lost contact with another rank", workspace.log())
-    wait_for(lambda: not processes(workspace), seconds=10)
+    wait_for(lambda: not workspace.processes(), seconds=10)
 
 
 def test_chosen_gpus_are_the_ones_that_are_launched(monkeypatch):

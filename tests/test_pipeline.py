@@ -17,7 +17,7 @@ from servers import free_port
 from workspaces import Workspace
 
 PREPARE = ["prepare@pretrain", "prepare@finetune", "prepare@test"]
-STAGES = ["snapshot", "tokenizer", *PREPARE, "pretrain", "finetune", "export", "evaluate"]
+STAGES = ["snapshot", "tokenizer", *PREPARE, "pretrain", "finetune", "export", "evaluate", "record"]
 
 STOCK_INFERENCE = """
 import json, sys
@@ -82,8 +82,8 @@ def test_stock_transformers_gives_the_reported_answers(workspace):
 def test_mlflow_has_settings_curves_and_the_bundle(workspace):
     client = MlflowClient(f"sqlite:///{workspace.root}/mlflow.db")
     experiment = client.get_experiment_by_name("vlgraft").experiment_id
-    runs = client.search_runs([experiment], order_by=["start_time"])[:7]
-    assert [run.data.tags["stage"] for run in runs] == [name.split("@")[0] for name in STAGES[2:]]
+    runs = client.search_runs([experiment], "tags.stage != 'pipeline'", order_by=["start_time"])[:7]
+    assert [run.data.tags["stage"] for run in runs] == [name.split("@")[0] for name in STAGES[2:-1]]
     assert {run.info.status for run in runs} == {"FINISHED"}
     finetune = runs[4].info.run_id
     assert runs[4].data.params["finetune.lr"] == "0.01"
@@ -147,10 +147,10 @@ def test_nothing_reruns_for_no_change_or_a_change_of_hardware(workspace):
 def test_new_lr_reruns_later_stages_and_the_old_one_comes_from_the_cache(workspace):
     scores = workspace.report("evaluate")
     workspace.edit("lr: 0.01", "lr: 1e-4")
-    assert workspace.repro() == ["snapshot", "finetune", "export", "evaluate"]
+    assert workspace.repro() == ["snapshot", "finetune", "export", "evaluate", "record"]
     assert workspace.report("evaluate") != scores
     workspace.edit("lr: 1e-4", "lr: 0.01")
-    assert workspace.repro() == ["snapshot"]
+    assert workspace.repro() == ["snapshot", "record"]
     assert workspace.report("evaluate") == scores
 
 
@@ -188,6 +188,15 @@ def test_rejected_rows_reach_the_terminal_and_mlflow_even_when_the_stage_fails(w
     assert workspace.repro() == ["snapshot"]
 
 
+def test_settings_edited_mid_run_fail_the_next_stage(workspace):
+    workspace.edit("lr: 0.01", "lr: 0.5")
+    output = workspace.run(
+        "env", "DVC_STAGE=finetune", "python", "-m", "stages.finetune", fails=True
+    )
+    workspace.edit("lr: 0.5", "lr: 0.01")
+    assert "params.yaml has changed since `snapshot` ran" in output
+
+
 def test_misspelt_key_stops_the_first_stage(workspace):
     workspace.edit("max_new_tokens", "max_new_token")
     output = workspace.run("dvc", "repro", fails=True)
@@ -206,8 +215,8 @@ def test_flow_runs_the_same_graph_with_one_task_for_each_stage(workspace):
         query = "select name, state_type, task_inputs from task_run"
         tasks = {name: rest for name, *rest in database.execute(query)}
     assert {name: state for name, (state, _) in tasks.items()} == dict.fromkeys(STAGES, "COMPLETED")
-    assert len(json.loads(tasks["finetune"][1])["wait_for"]) == 4
-    assert workspace.repro() == ["snapshot"]
+    assert len(json.loads(tasks["finetune"][1])["wait_for"]) == 2
+    assert workspace.repro() == ["snapshot", "record"]
 
 
 def test_failing_stage_fails_the_flow_with_its_message(workspace):

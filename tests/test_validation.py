@@ -3,6 +3,7 @@
 import gzip
 import json
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -19,7 +20,7 @@ from helpers import (
 )
 from vlgraft.config.schema import Settings
 from vlgraft.config.training import Checkpointing, TrainSettings
-from vlgraft.data.steps import validation_rows
+from vlgraft.data.steps import plan_dataset, validation_rows
 from vlgraft.errors import UserError
 from vlgraft.evaluation.scoring import evaluate_export
 from vlgraft.model.device import local_device
@@ -96,6 +97,17 @@ def test_rows_that_share_any_image_are_held_back_together(tmp_path, models):
     )
     found = {tuple(sorted(validation_rows(dataset, settings, seed))) for seed in range(40)}
     assert found == {(0, 1, 2), (3,), (4,), (5,), (6,)}
+
+
+def test_subset_trains_on_a_share_of_the_images_and_leaves_validation_alone(tmp_path, models):
+    pictures = [tiny.picture(tmp_path / f"{x}.png", x).name for x in range(10)]
+    rows = [tiny.row(question, "A", image=x) for x in pictures for question in "PQ"]
+    dataset, seen = prepared(tmp_path, new_graft(models), rows), {}
+    for share in (1, 0.5):
+        settings = TrainSettings(subset=share, validation={"rows": 4})
+        seen[share] = set(np.concatenate(plan_dataset(dataset, settings, 0)))
+        assert not seen[share] & set(validation_rows(dataset, settings, 0))
+    assert (len(seen[1]), len(seen[0.5]), len({x // 2 for x in seen[0.5]})) == (16, 8, 4)
 
 
 def test_sample_of_a_document_continues_its_beginning(tmp_path):

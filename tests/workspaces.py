@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -75,6 +76,14 @@ class Workspace:
         with (self.folder / "log").open("a") as log:
             options = {"stdout": log, "stderr": log, "start_new_session": True}
             return psutil.Popen(command, cwd=self.root, env=self.environment, **options)
+
+    def processes(self):
+        """All that work in the workspace or one of its trials."""
+        found = []
+        for each in psutil.process_iter():
+            with suppress(psutil.Error):
+                found += [each] * Path(each.cwd()).is_relative_to(self.root)
+        return found
 
     def log(self):
         """What `start`'s commands have printed since the last call."""

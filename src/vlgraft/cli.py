@@ -90,7 +90,7 @@ def run(
         ),
     ] = None,
 ) -> None:
-    """Run this workspace's pipeline, or a named experiment, as a Prefect flow."""
+    """Run this workspace's pipeline, a named experiment or a sweep, as a Prefect flow."""
     from vlgraft.run import list_experiments, run_pipeline
 
     with user_errors_as_messages():
@@ -98,6 +98,26 @@ def run(
             list_experiments()
         else:
             run_pipeline(experiment, overrides or [])
+
+
+@app.command()
+def adopt(
+    name: Annotated[str, typer.Argument(help="A sweep, an experiment, or a folder under runs/.")],
+) -> None:
+    """Write a sweep's winner, or any trial's settings, to params.yaml."""
+    from vlgraft.adopt import adopt_trial
+
+    with user_errors_as_messages():
+        adopt_trial(name)
+
+
+@app.command()
+def serve() -> None:
+    """Start the Prefect and MLflow UIs on this machine, and run what is scheduled there."""
+    from vlgraft.run import serve_workspace
+
+    with user_errors_as_messages():
+        serve_workspace()
 
 
 @app.command()

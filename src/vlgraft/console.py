@@ -10,7 +10,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from vlgraft.errors import Stopped, UserError, first_line, is_disk_full
+from vlgraft.errors import Stopped, UserError, first_line, is_disk_full, is_outage
+from vlgraft.events import emit
 from vlgraft.launch import rank
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -29,6 +30,7 @@ def say(message: str) -> None:
     if is_first_rank():
         tqdm.write(printable(message))
         sys.stdout.flush()
+        emit(message=message)
 
 
 def progress(
@@ -67,18 +69,20 @@ def user_errors_as_messages() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        _fail(f"Error: {error}")
+        _fail(f"Error: {error}", may_retry=is_outage(error))
     except Stopped as stop:
         _fail(str(stop) * is_first_rank(), 143)
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
         if not is_disk_full(error):
+            emit(error=f"{type(error).__name__}: {first_line(error)}", is_outage=is_outage(error))
             raise
         _fail(f"Error: The disk is full ({first_line(error)}). Free some space, and run it again.")
 
 
-def _fail(message: str, status: int = 1) -> None:
+def _fail(message: str, status: int = 1, may_retry: bool = False) -> None:
     if message:
+        emit(error=message.removeprefix("Error: "), is_outage=may_retry)
         tqdm.write(printable(message), file=sys.stderr)
     sys.exit(status)

@@ -20,7 +20,7 @@ NO_CHATTER = {
     "HF_HUB_VERBOSITY": "error",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "PREFECT_LOGGING_LEVEL": "CRITICAL",
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",  # The run's page still gets them.
     "TOKENIZERS_PARALLELISM": "false",  # Workers use the cores, and it would warn in each.
     "TRANSFORMERS_VERBOSITY": "error",
 }

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from vlgraft.errors import UserError
+from vlgraft.errors import Outage, UserError
 
 if TYPE_CHECKING:
     from vlgraft.config.hardware import Hardware
@@ -90,7 +90,7 @@ def run_launcher(
     if status < 0 or status > 256 - signal.NSIG:  # The launcher exits with minus the signal.
         name = signal.Signals(-status % 256).name
         hint = ", most likely for lack of memory" if name == "SIGKILL" else ""
-        raise UserError(f"A training process was ended by {name}{hint}. Run it again to resume.")
+        raise Outage(f"A training process was ended by {name}{hint}. Run it again to resume.")
     if status:
         sys.exit(status)
 

@@ -14,9 +14,9 @@ SHELLS = ("sh", "bash", "dash", "zsh", "fish", "ksh")
 SECONDS_TO_STOP = 120  # To finish a step and save it.
 
 
-def end_with_parents(is_rank: bool) -> None:
+def end_with_parents(always: bool) -> None:
     """Watches DVC, or the launcher, and each process in between. Never the user's own shell."""
-    if not is_rank and "DVC_STAGE" not in os.environ:
+    if not always and "DVC_STAGE" not in os.environ:
         return
     parents = []
     with suppress(psutil.Error):

@@ -52,6 +52,7 @@ def run_name(stage: str, settings: Settings) -> str:
     own = settings.training(stage).model_dump(exclude={"checkpoint", "init_from"})
     recorded = json.loads((paths.SNAPSHOT / f"{stage}.json").read_text())
     values = [
+        paths.trial_name(),  # Trials may share a mirror, and differ in hardware alone.
         settings.seed,
         settings.model.model_dump(),
         own,

@@ -1,15 +1,19 @@
 """Where things lie in a workspace. Commands run from its root, so every path is relative."""
 
+import os
 from pathlib import Path
 
 PARAMS = Path("params.yaml")
 EXPERIMENTS = Path("experiments.yaml")
+SCHEDULES = Path("schedules.yaml")
 TRIALS = Path("runs")
 MLFLOW_STORE = Path("mlflow.db")
 MLFLOW_FILES = Path("mlruns")
 
 ARTIFACTS = Path("artifacts")
 SNAPSHOT = ARTIFACTS / "snapshot"
+SETTINGS = SNAPSHOT / "settings.json"
+SOURCES = SNAPSHOT / "sources.json"
 TOKENIZER = ARTIFACTS / "tokenizer"
 PREPARED = ARTIFACTS / "prepare"
 EXPORT = ARTIFACTS / "export"
@@ -24,13 +28,25 @@ PREDICTIONS = REPORTS / "predictions.jsonl"
 # Caches only: deleting them costs time and changes no result.
 CACHE = Path(".vlgraft")
 NODES = CACHE / "nodes.json"
+SERVERS = CACHE / "servers.json"
+RUN_LOCK = CACHE / "run.lock"
 FEATURE_CACHE = CACHE / "features"
+
+# About the run that is under way, or the last. Unlike the caches, each trial has its own.
+EVENTS = Path(".dvc/tmp/vlgraft-events.jsonl")
+ATTEMPT = Path(".dvc/tmp/vlgraft-attempt")
+LAST_RUN = Path(".dvc/tmp/vlgraft-mlflow-run.json")
+
+
+def home() -> Path:
+    """The workspace. A queued DVC experiment runs in a copy of it, which is then deleted."""
+    return Path(os.environ.get("DVC_ROOT", "."))
 
 
 def trial_name() -> str | None:
     """If this workspace is one."""
-    here = Path.cwd()
-    return here.name if here.parent.name == TRIALS.name and MLFLOW_STORE.is_symlink() else None
+    trials = MLFLOW_STORE.resolve().parent / TRIALS
+    return str(Path.cwd().relative_to(trials)) if Path.cwd().is_relative_to(trials) else None
 
 
 def details(stage: str) -> Path:

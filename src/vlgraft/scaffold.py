@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ from vlgraft.data.storage.store import is_on_hub
 from vlgraft.errors import UserError
 
 SHARED_FILES = (".dvc/.gitignore", ".dvc/config", ".dvcignore", ".gitignore", "dvc.yaml")
+DEMO_SIGNS = re.compile("data.generator|sweep:")  # Of an experiment that is sized for it.
 SHARED_PACKAGES = ("stages", "flows")
 
 
@@ -68,7 +70,7 @@ def create_workspace(
 
 def _without_demos(experiments: str) -> str:
     blocks = experiments.split("\n\n")
-    return "\n\n".join(block for block in blocks if "data.generator" not in block)
+    return "\n\n".join(block for block in blocks if not DEMO_SIGNS.search(block))
 
 
 def _template() -> Path:

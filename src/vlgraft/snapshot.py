@@ -24,7 +24,6 @@ from vlgraft.pins import pin
 LIBRARY_PARTS = ("config", "data", "model", "train", "evaluation")
 MODELS = paths.SNAPSHOT / "models.json"
 TOKENIZER = paths.SNAPSHOT / "tokenizer.json"
-SOURCES = paths.SNAPSHOT / "sources.json"
 
 
 def take_snapshot(settings: Settings) -> None:
@@ -33,6 +32,7 @@ def take_snapshot(settings: Settings) -> None:
     _write(MODELS, pin_models(settings, paths.CACHE))
     for stage in ("pretrain", "finetune"):
         _write(paths.SNAPSHOT / f"{stage}.json", stage_inputs(stage, settings))
+    paths.SETTINGS.write_text(settings.what_shapes_results() + "\n", encoding="utf-8")
     _generate_missing_sources(settings.data)
     reader = SourceReader(settings, paths.CACHE)
     digests, with_images = {}, set()
@@ -40,7 +40,7 @@ def take_snapshot(settings: Settings) -> None:
         sources = [reader.read(split, each) for each in settings.data.sources(split)]
         digests[split] = [source.digest for source in sources]
         with_images |= {split for source in sources if source.images}
-    _write(SOURCES, digests)
+    _write(paths.SOURCES, digests)
     check_images_suffice(settings, with_images)
     _write(TOKENIZER, _tokenizer_inputs(settings, digests))
 
@@ -95,7 +95,7 @@ def pinned_models(
 
 def pinned_source_reader(settings: Settings) -> Callable[[str], list[Source]]:
     """Opens a split's sources, and fails if they are no longer what the snapshot saw."""
-    reader, digests = SourceReader(settings, paths.CACHE), json.loads(SOURCES.read_text())
+    reader, digests = SourceReader(settings, paths.CACHE), json.loads(paths.SOURCES.read_text())
 
     @functools.cache
     def read(split: str) -> list[Source]:

@@ -1,15 +1,17 @@
-"""`experiments.yaml`: named changes to the settings."""
+"""`experiments.yaml`: named changes to the settings, some with a space to search."""
 
 import difflib
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import Field, ValidationError
 
 from vlgraft.config.params import check_key, default_params, parse_yaml, with_values
+from vlgraft.config.schedules import Scheduled
 from vlgraft.config.section import Section
+from vlgraft.config.sweeps import Search
 from vlgraft.errors import UserError
 
 DEFAULTS = "defaults"  # Extending this leaves `params.yaml` behind, all but its hardware.
@@ -21,36 +23,41 @@ class Experiment(Section):
     extends: str | None = None
     until: str | None = None  # The last stage to run.
     changes: dict[str, Any] = Field({}, alias="set")  # By dotted key.
+    sweep: Search | None = None
 
 
-def read_experiments(path: Path) -> dict[str, Experiment]:
+class Resolved(NamedTuple):
+    params: str  # The text of `params.yaml`, with the changes.
+    until: str | None = None
+    sweep: Search | None = None
+
+
+Entry = TypeVar("Entry", Experiment, Scheduled)
+
+
+def read_entries(path: Path, kind: type[Entry]) -> dict[str, Entry]:
+    """Of a file that maps names to them. A missing file has none."""
     text = path.read_text(encoding="utf-8-sig") if path.is_file() else ""
-    entries = parse_yaml(text, path.name) or {}
-    if not isinstance(entries, Mapping):
-        raise UserError(f"{path} should map names to experiments.")
-    experiments = {}
+    entries: Any = parse_yaml(text, path.name) or {}
+    if not isinstance(entries, dict):
+        raise UserError(f"{path} should map names to their settings.")
+    checked: dict[str, Entry] = {}
+    entry: Any
     for name, entry in entries.items():
         if not isinstance(name, str) or not NAME.fullmatch(name) or name == DEFAULTS:
             raise UserError(f"{path}: {name} cannot be a name. Use a-z, 0-9, - and dots.")
         try:
-            experiments[name] = Experiment.model_validate(entry)
-            for key in experiments[name].changes:
+            checked[name] = kind.model_validate(entry)
+            for key in [*(entry.get("set") or ()), *(entry.get("sweep") or {}).get("space", ())]:
                 check_key(key)
         except ValidationError as error:
-            key = ".".join(map(str, (name, *error.errors()[0]["loc"])))
-            raise UserError(
-                f"{path}: {key}: {error.errors()[0]['msg']}. An experiment has about, extends, "
-                "until and set."
-            ) from None
+            raise UserError(f"{path}: {name}: {_explain(error.errors()[-1], kind)}") from None
         except UserError as error:
             raise UserError(f"{path}: {name}: {error}") from None
-    return experiments
+    return checked
 
 
-def experiment_params(
-    name: str, experiments: Mapping[str, Experiment], params: str
-) -> tuple[str, str | None]:
-    """The text of `params.yaml` with that experiment's changes, and the last stage to run."""
+def resolve(name: str, experiments: Mapping[str, Experiment], params: str) -> Resolved:
     line: list[str] = []
     ancestor: str | None = name
     while ancestor and not (line and ancestor == DEFAULTS):
@@ -65,6 +72,23 @@ def experiment_params(
     if ancestor:
         hardware = (parse_yaml(params, "params.yaml") or {}).get("hardware") or {}
         params = with_values(default_params(), {f"hardware.{x}": hardware[x] for x in hardware})
-    for each in reversed(line):
-        params = with_values(params, experiments[each].changes)
-    return params, next(filter(None, (experiments[each].until for each in line)), None)
+    resolved = Resolved(params)
+    for each in (experiments[name] for name in reversed(line)):
+        params = with_values(resolved.params, each.changes)
+        own = {key: getattr(each, key) for key in each.model_fields_set & {"until", "sweep"}}
+        resolved = resolved._replace(params=params, **own)
+        if resolved.sweep:
+            resolved.sweep.check_unsearched(each.changes)
+    return resolved
+
+
+def _explain(error: Mapping[str, Any], kind: type[Section]) -> str:
+    # The location also names the branches of unions.
+    place = [str(each) for each in error["loc"] if "[" not in str(each)]
+    reason = error["msg"].removeprefix("Value error, ")
+    if error["type"] in ("extra_forbidden", "model_type") and "space" not in place[:2]:
+        fields = (Search if place[:1] == ["sweep"] else kind).model_fields
+        reason = f"the keys here are {', '.join(x.alias or key for key, x in fields.items())}"
+    elif place[1:2] == ["space"] and error["type"] != "value_error":
+        place, reason = place[:3], "each key needs a list, or {low: 1e-5, high: 1e-3, log: true}"
+    return f"{'.'.join(place)}: {reason}.".removeprefix(": ")

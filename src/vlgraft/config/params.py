@@ -72,7 +72,7 @@ def with_overrides(text: str, overrides: Sequence[str]) -> str:
 
 def with_values(text: str, values: Mapping[str, Any]) -> str:
     params = parse_yaml(text, "params.yaml")
-    for key, value in values.items():
+    for key, value in _leaves(values):
         check_key(key)
         *parents, name = key.split(".")
         section = params
@@ -82,6 +82,16 @@ def with_values(text: str, values: Mapping[str, Any]) -> str:
             section = section[parent]
         section[name] = copy.deepcopy(value)
     return dump_yaml(params)
+
+
+def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A mapping that is given for a section changes only the keys that it names."""
+    sections = {key for key, field in fields() if isinstance(field.default, Section)}
+    for key, value in values.items():
+        if f"{prefix}{key}" in sections and isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def check_key(key: str) -> None:

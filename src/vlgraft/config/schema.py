@@ -1,6 +1,6 @@
 """Every setting, with its default. The descriptions become comments in a new `params.yaml`."""
 
-from typing import Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -18,6 +18,12 @@ class EvaluateSettings(Section):
     max_new_tokens: int = Field(256, ge=1, description="Longest answer to generate")
 
 
+class RegistrySettings(Section):
+    name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = Field(
+        None, description="Register each export in MLflow under this name; null: none"
+    )
+
+
 class Settings(Section):
     seed: int = Field(
         0, ge=0, lt=2**32, description="Seeds the split, the row order and new weights"
@@ -31,6 +37,7 @@ class Settings(Section):
         FinetuneSettings(), description="Stage 2: by default LoRA adapters and the projector"
     )
     evaluate: EvaluateSettings = Field(EvaluateSettings(), description="Scoring of the export")
+    registry: RegistrySettings = Field(RegistrySettings(), description="MLflow's model registry")
     hardware: Hardware = Field(
         Hardware(), description="Speed and memory only: a change here reruns nothing"
     )
@@ -54,6 +61,10 @@ class Settings(Section):
     def training(self, stage: str) -> TrainSettings:
         """The stage's section, with its parts spelt out."""
         return getattr(self, stage).model_copy(update={"parts": self.parts(stage)})
+
+    def what_shapes_results(self) -> str:
+        ignored: Any = {"hardware": True, "pretrain": {"checkpoint"}, "finetune": {"checkpoint"}}
+        return self.model_dump_json(indent=2, exclude=ignored)
 
     @model_validator(mode="after")
     def _sections_fit_together(self) -> Self:

@@ -98,6 +98,9 @@ class TrainSettings(Section):
     rows_per_image: int = Field(
         5, ge=1, description="Rows of one image that are drawn together and share its cost"
     )
+    subset: float = Field(
+        1, gt=0, le=1, description="Train on a seeded share of the rows, by image"
+    )
     parts: Annotated[list[Part], Field(min_length=1)] | None = Field(
         None, description="What trains, such as `[projector, lora, norms]`; null: the usual"
     )

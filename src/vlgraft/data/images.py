@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from os import PathLike
+from typing import BinaryIO
 
 import numpy as np
 import xxhash
@@ -21,7 +22,7 @@ UPRIGHT = {
 }
 
 
-def load_image(path: str | PathLike[str]) -> Image.Image:
+def load_image(path: str | PathLike[str] | BinaryIO) -> Image.Image:
     """The upright RGB image that training and inference both use. Transparency shows white."""
     with _open(path) as file:
         file.load()
@@ -38,7 +39,7 @@ def load_image(path: str | PathLike[str]) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _open(path: str | PathLike[str]) -> Image.Image:
+def _open(path: str | PathLike[str] | BinaryIO) -> Image.Image:
     """Reads only the header, so that a small file cannot ask for gigabytes."""
     with suppress(Image.DecompressionBombError):
         file = Image.open(path)

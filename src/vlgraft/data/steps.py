@@ -17,6 +17,9 @@ GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 def plan_dataset(dataset: Any, settings: TrainSettings, seed: int) -> list[np.ndarray]:
     """The row indices of every step."""
     rows = np.setdiff1d(np.arange(len(dataset)), validation_rows(dataset, settings, seed))
+    if settings.subset < 1:
+        count = math.ceil(settings.subset * len(rows))
+        rows = np.sort(rows[_first_groups(_linked_by_images(dataset)[rows], count, [seed, 1])])
     names = ("image_group", "num_tokens", "source", "weight")
     groups, num_tokens, sources, weights = (dataset.data[x].to_numpy()[rows] for x in names)
     # Numbered as they first appear, so that a source's groups are neighbours.
@@ -33,17 +36,22 @@ def validation_rows(dataset: Any, settings: TrainSettings, seed: int) -> np.ndar
     """At least as many as the settings ask for, with all the rows of each image among them."""
     if not settings.validation.rows:
         return np.zeros(0, int)
-    groups = _linked_by_images(dataset)
+    rows = _first_groups(_linked_by_images(dataset), settings.validation.rows, seed)
+    if len(rows) > len(dataset) / 2:
+        raise UserError(f"validation.rows would take over half of the {len(dataset):,} rows.")
+    return rows
+
+
+def _first_groups(groups: np.ndarray, count: int, seed: Any) -> np.ndarray:
+    """The places of whole groups, in a seeded order, until there are `count` or more."""
+    _, groups = np.unique(groups, return_inverse=True)
     turns = np.random.default_rng(seed).permutation(groups.max() + 1)[groups]
     order = np.argsort(turns, kind="stable")
-    last_turn = turns[order[: settings.validation.rows][-1]]
-    if (num_rows := int((turns <= last_turn).sum())) > len(dataset) / 2:
-        raise UserError(f"validation.rows would take over half of the {len(dataset):,} rows.")
-    return order[:num_rows]
+    return order[turns[order] <= turns[order[:count][-1]]]
 
 
 def _linked_by_images(dataset: Any) -> np.ndarray:
-    """A number for each row, from 0. Rows that share even one of their images have the same."""
+    """A number for each row. Rows that share even one of their images have the same."""
     _, groups = np.unique(dataset.data["image_group"].to_numpy(), return_inverse=True)
     images = dataset.data["images"]
     if pc.max(pc.list_value_length(images)).as_py() < 2:
@@ -54,7 +62,7 @@ def _linked_by_images(dataset: Any) -> np.ndarray:
     owners = groups[pc.list_parent_indices(images).to_numpy()]
     nodes = len(groups) + digests.dictionary_encode().indices.to_numpy()
     links = coo_array((np.ones(len(nodes)), (owners, nodes)), shape=(nodes.max() + 1,) * 2)
-    return np.unique(csgraph.connected_components(links)[1][groups], return_inverse=True)[1]
+    return csgraph.connected_components(links)[1][groups]
 
 
 def plan_steps(

@@ -1,5 +1,6 @@
 """Sends the outbox to MLflow. A server is spoken to on a thread, so that no stage waits for it."""
 
+import json
 import os
 import shutil
 import sqlite3
@@ -7,11 +8,13 @@ import threading
 import time
 from contextlib import closing, suppress
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
+from mlflow.utils.mlflow_tags import MLFLOW_DATASET_CONTEXT, MLFLOW_PARENT_RUN_ID
 
 from vlgraft import paths
 from vlgraft.console import say
@@ -20,11 +23,13 @@ from vlgraft.tracking.outbox import Journal, outbox_folder, tracking_uri, waitin
 SECONDS_BETWEEN_ROUNDS = 5  # A write takes tens of milliseconds, as long as a step on a GPU.
 SECONDS_TO_FINISH = 15  # At the end of a stage, and a second more for each MB of files.
 EVENTS_PER_REQUEST = 100
-KEY_TAG = "vlgraft.run_key"
+KEY_TAG, PARENT_TAG = "vlgraft.run_key", "vlgraft.parent_key"
+PARENTS = ("pipeline", "sweep")
 
 
 class Courier:
-    def __init__(self) -> None:
+    def __init__(self, with_trials: bool = False) -> None:
+        self._with_trials = with_trials
         self._client: Any = None
         self._run_ids: dict[str, str] = {}
         self._last_round, self._problem = 0.0, ""
@@ -34,9 +39,10 @@ class Courier:
             self._thread = threading.Thread(target=self._work, daemon=True)
             self._thread.start()
 
-    def nudge(self) -> None:
+    def nudge(self, at_once: bool = False) -> None:
         """The workspace's own store is written in place, as it cannot be slow to answer."""
-        if not self._thread and time.monotonic() - self._last_round > SECONDS_BETWEEN_ROUNDS:
+        is_due = at_once or time.monotonic() - self._last_round > SECONDS_BETWEEN_ROUNDS
+        if is_due and not self._thread:
             self._send_all()
 
     def close(self) -> None:
@@ -48,7 +54,7 @@ class Courier:
             self._thread.join(SECONDS_TO_FINISH + size / 1e6)
         else:
             self._send_all()
-        if waiting_journals():
+        if waiting_journals(self._with_trials):
             say(
                 f"MLflow {self._problem or 'is slow to answer'}. Nothing is lost: the rest waits "
                 f"in {paths.MLFLOW_OUTBOX}/, for the next stage or `dvc repro` to send."
@@ -62,9 +68,9 @@ class Courier:
 
     def _send_all(self) -> None:
         self._problem = ""
-        for journal in waiting_journals():
+        for journal in waiting_journals(self._with_trials):
             try:
-                with FileLock(paths.MLFLOW_OUTBOX / "lock"):
+                with FileLock(journal.folder.parents[1] / "lock"):
                     self._send(journal)
             except Exception as error:
                 # Its text would quote the server's address, and so any password in that.
@@ -85,16 +91,45 @@ class Courier:
                 elif "files" in event and (folder := journal.folder / event["files"]).exists():
                     client.log_artifacts(run_id, str(folder))
                     shutil.rmtree(folder)
-                elif "params" in event:  # A run that resumes keeps the values that it began with.
-                    known = client.get_run(run_id).data.params
-                    new = [Param(*pair) for pair in event["params"].items() if pair[0] not in known]
-                    client.log_batch(run_id, params=new)
-                    client.update_run(run_id, "RUNNING")
+                elif "params" in event:
+                    self._open(run_id, journal.key, event)
+                elif "links" in event:
+                    self._describe(run_id, event)
                 elif "status" in event:
                     client.set_terminated(run_id, event["status"], event["time"])
                 journal.mark_sent(offset)
                 if event.get("is_final") and not journal.unsent():
                     journal.remove()
+
+    def _open(self, run_id: str, key: str, opening: dict[str, Any]) -> None:
+        client, run = self._client, self._client.get_run(run_id)
+        # A run that resumes keeps the values that it began with.
+        new = [Param(*pair) for pair in opening["params"].items() if pair[0] not in run.data.params]
+        tags, number = dict(opening["tags"]), run.info.experiment_id
+        # A parent and its child may reach MLflow in either order.
+        for parent in self._find(number, KEY_TAG, tags.get(PARENT_TAG)):
+            tags[MLFLOW_PARENT_RUN_ID] = parent
+        client.log_batch(run_id, params=new, tags=[RunTag(*pair) for pair in tags.items()])
+        client.update_run(run_id, "RUNNING")
+        if opening["stage"] in PARENTS:
+            for child in self._find(number, PARENT_TAG, key):
+                client.set_tag(child, MLFLOW_PARENT_RUN_ID, run_id)
+            if opening["workspace"] == str(Path.cwd()):
+                paths.LAST_RUN.parent.mkdir(parents=True, exist_ok=True)
+                paths.LAST_RUN.write_text(json.dumps({"experiment_id": number, "run_id": run_id}))
+
+    def _describe(self, run_id: str, event: dict[str, Any]) -> None:
+        number, tags = self._client.get_run(run_id).info.experiment_id, dict(event["tags"])
+        for name, key in event["links"].items():
+            for found in self._find(number, KEY_TAG, key):
+                tags[name] = found
+        self._client.log_batch(run_id, tags=[RunTag(*pair) for pair in tags.items()])
+        if event["datasets"]:
+            self._client.log_inputs(run_id, [_dataset(**each) for each in event["datasets"]])
+
+    def _find(self, experiment_id: str, tag: str, key: str | None) -> list[str]:
+        runs = self._client.search_runs([experiment_id], f"tags.`{tag}` = '{key}'") if key else []
+        return [run.info.run_id for run in runs]
 
     def _find_or_create(self, journal: Journal) -> str:
         """By a tag, so that neither a lost reply nor another machine makes a second run."""
@@ -108,10 +143,9 @@ class Courier:
         number = experiment.experiment_id
         if "MLFLOW_TRACKING_URI" not in os.environ:
             _follow_moved_workspace(experiment.artifact_location, number)
-        if found := client.search_runs([number], f"tags.`{KEY_TAG}` = '{journal.key}'"):
-            return found[0].info.run_id
+        if found := self._find(number, KEY_TAG, journal.key):
+            return found[0]
         tags = {"stage": opening["stage"], KEY_TAG: journal.key}
-        tags |= {"trial": trial} if (trial := paths.trial_name()) else {}
         return client.create_run(number, opening["time"], tags, opening["name"]).info.run_id
 
 
@@ -119,12 +153,20 @@ def _metrics(event: dict[str, Any]) -> list[Metric]:
     return [Metric(name, x, event["time"], event["step"]) for name, x in event["metrics"].items()]
 
 
+def _dataset(source: str, digest: str, split: str) -> DatasetInput:
+    kind = "s3" if source.startswith("s3://") else "local"
+    name = source.rstrip("/").rpartition("/")[2][-100:]
+    dataset = Dataset(name, digest[:16], kind, json.dumps({"uri": source}))
+    return DatasetInput(dataset, [InputTag(MLFLOW_DATASET_CONTEXT, split)])
+
+
 def _follow_moved_workspace(location: str, experiment_id: str) -> None:
     """MLflow stores absolute paths, so a moved or copied workspace would write into the old one."""
     suffix = f"/{paths.MLFLOW_FILES}/{experiment_id}"
-    current = f"{paths.MLFLOW_STORE.resolve().parent}{suffix}"  # A trial's store is its parent's.
+    path = (paths.home() / paths.MLFLOW_STORE).resolve()  # A trial's is a link to its parent's.
+    current = f"{path.parent}{suffix}"
     if location.startswith("/") and location.endswith(suffix) and location != current:
-        with closing(sqlite3.connect(paths.MLFLOW_STORE)) as store, store:
+        with closing(sqlite3.connect(path)) as store, store:
             for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
                 change = f"update {table} set {column} = replace({column}, ?, ?)"
                 store.execute(

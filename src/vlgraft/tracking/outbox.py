@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -11,16 +10,17 @@ from typing import Any
 import xxhash
 
 from vlgraft import paths
+from vlgraft.servers import without_password
 
 
 def tracking_uri() -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{paths.MLFLOW_STORE}"
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{paths.home() / paths.MLFLOW_STORE}"
 
 
 def outbox_folder() -> Path:
     """Each server has its own, under a name that gives away no password."""
-    address = re.sub(r"//[^/]*@", "//", tracking_uri())
-    return paths.MLFLOW_OUTBOX / xxhash.xxh3_64_hexdigest(address.encode())
+    address = without_password(os.environ.get("MLFLOW_TRACKING_URI", ""))
+    return paths.home() / paths.MLFLOW_OUTBOX / xxhash.xxh3_64_hexdigest(address.encode())
 
 
 class Journal:
@@ -58,7 +58,17 @@ class Journal:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def waiting_journals() -> list[Journal]:
-    """Oldest first."""
+def open_journals() -> list[Journal]:
+    """Those of runs that have not ended."""
+    journals = (Journal(file.parent) for file in outbox_folder().glob("*/events.jsonl"))
+    return [each for each in journals if "status" not in each.events()[-1][0]]
+
+
+def waiting_journals(with_trials: bool = False) -> list[Journal]:
+    """Oldest first. Those that trials left behind come last."""
     files = sorted(outbox_folder().glob("*/events.jsonl"), key=lambda path: path.stat().st_mtime)
+    for depth in ("*", "*/*/*") if with_trials else ():
+        files += paths.TRIALS.glob(
+            f"{depth}/{paths.MLFLOW_OUTBOX}/{outbox_folder().name}/*/events.jsonl"
+        )
     return [journal for file in files if (journal := Journal(file.parent)).unsent()]

@@ -12,14 +12,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from vlgraft import paths
 from vlgraft.config.params import fields
 from vlgraft.config.schema import Settings
 from vlgraft.config.section import Section
 from vlgraft.console import say
 from vlgraft.data.storage.files import link_or_copy
 from vlgraft.errors import Stopped
-from vlgraft.tracking.delivery import Courier
+from vlgraft.tracking.attempt import current_attempt
+from vlgraft.tracking.delivery import PARENT_TAG, PARENTS, Courier
 from vlgraft.tracking.outbox import Journal, outbox_folder
+from vlgraft.tracking.system import SystemMetrics
 
 LONGEST_PARAMETER = 6000  # MLflow's limit. `settings.json` has them whole.
 LARGEST_FOLDER = 2 * 10**9
@@ -28,19 +31,30 @@ SECRET_NAME = re.compile("api_?key|token|secret|password", re.IGNORECASE)
 
 class Run:
     def __init__(self, journal: Journal, courier: Courier) -> None:
-        self._journal, self._courier = journal, courier
+        self._journal, self._courier, self._system = journal, courier, SystemMetrics()
+        self.key, self.status = journal.key, "FINISHED"  # Unless an error ends it.
         self._last_step = max((event.get("step", 0) for event, _ in journal.events()), default=0)
 
     def log_metrics(
         self, metrics: Mapping[str, float | None], step: int = 0, at: float | None = None
     ) -> None:
         if known := {name: float(value) for name, value in metrics.items() if value is not None}:
+            known |= self._system.sample() if step and time.time() - (at or 0) < 60 else {}
             self._journal.append({"metrics": known, "step": step, "time": _milliseconds(at)})
             self._courier.nudge()
 
     def has_step(self, step: int) -> bool:
         """True if it was logged before a restart."""
         return step <= self._last_step
+
+    def describe(
+        self, tags: Mapping[str, str], links: Mapping[str, str], datasets: list[dict[str, Any]]
+    ) -> None:
+        """Each of the `links` is another run's key, and becomes a tag with that run's id."""
+        self._journal.append({"tags": tags, "links": links, "datasets": datasets})
+
+    def send(self) -> None:
+        self._courier.nudge(at_once=True)
 
     def log_file(self, path: Path) -> None:
         with self._parcel() as parcel:
@@ -67,25 +81,43 @@ class Run:
 
 @contextmanager
 def tracked_run(
-    stage: str, settings: Settings, name: str | None = None, key: str | None = None
+    stage: str,
+    settings: Settings,
+    name: str | None = None,
+    key: str | None = None,
+    parent: str | None = None,
+    started: float | None = None,
 ) -> Iterator[Run]:
-    """With the `key` of an earlier call, it continues that run."""
+    """With the `key` of an earlier call, it continues that run.
+
+    `parent` is the key of the run to nest it in: by default the pipeline's, or none if empty.
+    """
     journal = Journal(outbox_folder() / (key or uuid.uuid4().hex))
     experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "vlgraft"
     opening = {"experiment": experiment, "stage": stage, "name": name or stage}
-    journal.append(opening | {"params": _params(settings), "time": _milliseconds()})
+    tags = {PARENT_TAG: current_attempt().key if parent is None else parent}
+    tags |= {
+        "trial": paths.trial_name() or "",
+        "dvc_experiment": os.environ.get("DVC_EXP_NAME", ""),
+    }
+    details = {"tags": {tag: x for tag, x in tags.items() if x}, "workspace": str(Path.cwd())}
+    journal.append(
+        opening | details | {"params": _params(settings), "time": _milliseconds(started)}
+    )
+    if stage in PARENTS:
+        paths.LAST_RUN.unlink(missing_ok=True)
     courier, status = Courier(), "FAILED"
     try:
         run = Run(journal, courier)
         run.log_json(settings.model_dump(), "settings.json")
         yield run
-        status = "FINISHED"
+        status = run.status
     except (KeyboardInterrupt, Stopped):
         status = "KILLED"
         raise
     finally:
         with suppress(OSError):  # On a full disk, the stage's own error is the one to show.
-            is_final = status == "FINISHED" or not key
+            is_final = status == "FINISHED" or not key or stage == "pipeline"
             journal.append({"status": status, "time": _milliseconds(), "is_final": is_final})
         courier.close()
 

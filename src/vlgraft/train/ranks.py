@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from vlgraft.errors import Stopped, UserError, first_line
+from vlgraft.errors import Outage, Stopped, first_line
 from vlgraft.launch import RENDEZVOUS_VARIABLE, num_ranks, rank
 from vlgraft.model.device import local_device
 
@@ -74,7 +74,7 @@ def working_together() -> Iterator[None]:
     except RuntimeError as error:
         if num_ranks() > 1 and any(sign in str(error) for sign in SIGNS_OF_A_LOST_PEER):
             cause = first_line(error).rpartition("] ")[2].partition(". ")[0]
-            raise UserError(f"Rank {rank()} lost contact with another rank: {cause}") from None
+            raise Outage(f"Rank {rank()} lost contact with another rank: {cause}") from None
         raise
 
 

@@ -1,5 +1,6 @@
 """One stage's training: its steps, its model on the engine, and what it saves."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
@@ -13,6 +14,7 @@ from vlgraft.config.hardware import Hardware
 from vlgraft.config.training import TrainSettings
 from vlgraft.data.rows import longest_input
 from vlgraft.data.steps import plan_dataset, validation_rows
+from vlgraft.errors import Overflow
 from vlgraft.launch import num_ranks, rank
 from vlgraft.model.batches import Batch, Loader
 from vlgraft.model.bundle import load_trained_parts, save_bundle
@@ -157,7 +159,8 @@ class Training:
     def _validate(self) -> Validation:
         engine, rows, count = self.learner.engine, self._held_back, self.settings.validation.samples
         shown = np.unique(rows[np.linspace(0, len(rows) - 1, count).astype(int)])
-        return Validation(
-            mean_loss(engine, self.loader, rows, self.settings.batch_size),
-            sample_answers(engine, self.loader, shown, self.graft.tokenizer),
-        )
+        if not math.isfinite(
+            loss := mean_loss(engine, self.loader, rows, self.settings.batch_size)
+        ):
+            raise Overflow(f"Validation overflowed after step {self.learner.step}. Try a lower lr.")
+        return Validation(loss, sample_answers(engine, self.loader, shown, self.graft.tokenizer))
