@@ -93,10 +93,12 @@ def test_hardware_changes_the_work_and_not_the_result(tmp_path, models, hardware
 
 
 def test_lora_dropout_follows_the_seed_and_is_off_in_validation(tmp_path, models):
+    rows = [*MIXED_ROWS[3:5], MIXED_ROWS[6], tiny.row("Q", "A", image="c.png")]
+
     def losses(dropout, seed=0):
         graft = new_graft(models, dropout=dropout)
         options = {"lr": 0, "batch_size": 9, "validation": {"rows": 1}}
-        training = new_training(tmp_path, graft, MIXED_ROWS[3:], seed=seed, **options)
+        training = new_training(tmp_path, graft, rows, seed=seed, **options)
         return [(x.loss, training.progress.validations[x.step].loss) for x in training.run()]
 
     plain, dropped = losses(0), losses(0.5)
