@@ -35,7 +35,7 @@ def serve() -> None:
     with prefect.get_client(sync_client=True) as client:
         if client.api_healthcheck():
             raise UserError(f"No Prefect server answers at {PREFECT_VARIABLE}.")
-    deployments = [_on_demand(flow, name) for flow in (pipeline, sweep)]
+    deployments = [_on_demand(pipeline, name, name), _on_demand(sweep, f"{name}.sweep", name)]
     for label, entry in read_entries(paths.SCHEDULES, Scheduled).items():
         try:
             deployments.append(_scheduled(f"{name}-{label}", name, entry))
@@ -49,7 +49,7 @@ def serve() -> None:
     prefect.serve(*deployments, pause_on_shutdown=False, print_starting_message=False)
 
 
-def _on_demand(flow: Any, name: str) -> Any:
+def _on_demand(flow: Any, name: str, tag: str) -> Any:
     """Registering replaces a deployment whole, so what was set in the UI is carried over."""
     kept: dict[str, Any] = {}
     with prefect.get_client(sync_client=True) as client, suppress(ObjectNotFound):
@@ -59,7 +59,7 @@ def _on_demand(flow: Any, name: str) -> Any:
             DeploymentScheduleCreate(**x.model_dump(include=fields)) for x in known.schedules
         ]
         kept = {"schedules": schedules, "parameters": known.parameters, "paused": known.paused}
-    return flow.to_deployment(name, tags=[name], **kept)
+    return flow.to_deployment(name, tags=[tag], **kept)
 
 
 def _scheduled(name: str, tag: str, entry: Scheduled) -> Any:

@@ -39,7 +39,11 @@ class Served:
     def deployments(self):
         flows = {each["id"]: each["name"] for each in self.call("flows/filter")}
         found = self.call("deployments/filter")
-        return {x["name"].partition(x["tags"][0])[2] or flows[x["flow_id"]]: x for x in found}
+        return {
+            x["name"].partition(next(t for t in x["tags"] if t != "schedules.yaml"))[2]
+            or flows[x["flow_id"]]: x
+            for x in found
+        }
 
     def start(self, **parameters):
         path = f"deployments/{self.deployments()['vlgraft']['id']}/create_flow_run"
@@ -186,7 +190,7 @@ def test_training_outlasts_the_server_and_a_restart_keeps_schedules_made_in_the_
     assert flow.poll() is None
     os.kill(flow.pid, signal.SIGKILL)
     wait_for(lambda: trainers(workspace) == [], seconds=60)
-    assert set(again.deployments()) == {"vlgraft", "vlgraft-sweep"}
+    assert set(again.deployments()) == {"vlgraft", ".sweep"}
     assert [(x["schedule"]["cron"], x["active"]) for x in again.call(path, method="GET")] == [
         ("0 0 2 2 *", True)
     ]
