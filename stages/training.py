@@ -51,10 +51,8 @@ def _train(stage: str, settings: Settings) -> None:
 
 
 def _profile(stage: str, settings: Settings) -> None:
-    training, num_steps = (
-        _training(stage, settings, Progress()),
-        getattr(settings, stage).profile_steps,
-    )
+    training = _training(stage, settings, Progress())
+    num_steps = getattr(settings, stage).profile_steps
     mark_skipped(paths.ARTIFACTS / stage, PROFILED)
     steps = profiled_steps(training, num_steps, paths.details(stage))
     _follow(stage, settings, training, steps, NUM_UNRECORDED_STEPS + num_steps)
@@ -89,12 +87,11 @@ def _follow(
                 _log_step(run, result, done)
                 bar.set_postfix_str(f"loss {result.loss:.3f}", refresh=False)
                 if time.monotonic() > news_due or result.step in (total, *done.validations):
-                    news_due, losses = (
-                        time.monotonic() + SECONDS_BETWEEN_NEWS,
-                        done.validation_losses,
-                    )
+                    news_due = time.monotonic() + SECONDS_BETWEEN_NEWS
                     news = {"done": result.step, "total": total, "loss": result.loss}
-                    emit(stage=stage, validation_losses=list(losses.values()), **news)
+                    emit(
+                        stage=stage, validation_losses=list(done.validation_losses.values()), **news
+                    )
         curves = [{"step": each.step} | step_metrics(each, done) for each in done.steps]
         write_curves(stage, curves)
         write_report(stage, run_metrics(training) | sizes)

@@ -4,6 +4,7 @@ import csv
 import os
 import re
 import signal
+import time
 
 import pytest
 from optuna.trial import TrialState
@@ -131,6 +132,16 @@ def ranking(workspace, name):
 
 def test_killed_sweep_goes_on_prunes_survives_a_failure_and_its_winner_is_adopted(workspace):
     sweep = workspace.start("vlgraft", "run", "rates")
+    wait_for(lambda: list(workspace.root.glob("runs/rates/*/1,*/checkpoints/finetune-*")))
+    os.killpg(
+        sweep.pid, signal.SIGTERM
+    )  # Prefect's temporary server ends too, so the flow lingers.
+    wait_for(lambda: set(workspace.processes()) <= {sweep}, seconds=60)
+    time.sleep(2)
+    assert not list(workspace.root.glob("runs/rates/*/2,*"))
+    sweep.kill()
+
+    sweep = workspace.start("vlgraft", "run", "rates")
     wait_for(lambda: sweep.poll() is not None or list(workspace.root.glob("runs/rates/*/2,*")))
     assert sweep.poll() is None, workspace.log()
     os.killpg(sweep.pid, signal.SIGKILL)
@@ -178,6 +189,7 @@ def test_trials_run_side_by_side_share_stages_and_measure_hardware_anew(workspac
 
 
 def test_data_that_changes_during_a_sweep_stops_it(workspace):
+    (workspace.folder / "log").write_text("")
     original, sweep = workspace.questions.read_text(), workspace.start("vlgraft", "run", "early")
     wait_for(
         lambda: sweep.poll() is not None or list(workspace.root.glob("runs/early/*/study.log"))

@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
-import time
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -37,17 +37,24 @@ def run_trial(
     order: Order,
     variables: Mapping[str, str],
     should_stop: Callable[[Event], bool] = lambda _: False,
+    cancelled: threading.Event = threading.Event(),  # noqa: B008 (never set)
 ) -> str | None:
     """Returns why it failed, if it did. A stopped stage fails, so DVC caches nothing of it."""
     for seconds in (0, *SECONDS_BEFORE_RETRIES):
-        time.sleep(seconds)
-        if not (error := _run_once(folder, order, variables, should_stop)).get("is_outage"):
+        if cancelled.wait(seconds):
+            return "It was cancelled."
+        error = _run_once(folder, order, variables, should_stop, cancelled)
+        if not error.get("is_outage"):
             break
     return error.get("error")
 
 
 def _run_once(
-    folder: Path, order: Order, variables: Mapping[str, str], should_stop: Callable[[Event], bool]
+    folder: Path,
+    order: Order,
+    variables: Mapping[str, str],
+    should_stop: Callable[[Event], bool],
+    cancelled: threading.Event,
 ) -> Event:
     errors: list[Event] = []
     started: list[psutil.Popen] = []
@@ -63,7 +70,10 @@ def _run_once(
         # In a group of its own, or Ctrl-C would look like a trial's failure.
         options = {"stdout": log, "stderr": log, "process_group": 0}
         started.append(psutil.Popen(command, cwd=folder, env=environment, **options))
-        status = started[0].wait()
+        while (status := started[0].poll()) is None:
+            if cancelled.wait(0.1):
+                started[0].terminate()  # Its stage then saves a checkpoint and stops.
+                started[0].wait()
     return [*errors, {"error": f"It ended with status {status}."}][0] if status else {}
 
 

@@ -34,6 +34,7 @@ class Sweep:
         self.name, self._params, self._search = plan.trial, plan.params, plan.sweep
         self.settings, self._until = parse_settings(plan.params), plan.until or "finetune"
         self.stage = "pretrain" if self._until == "pretrain" else "finetune"
+        self._cancelled = threading.Event()
         self._check()
         # New data, code or settings make a new study, as old results would not compare.
         base = create_trial(f"{self.name}/base", plan.params)
@@ -56,20 +57,24 @@ class Sweep:
 
         def work(devices: Mapping[str, str]) -> None:
             try:
-                while not faults and (trial := self.study.next_trial()):
+                while not (faults or self._cancelled.is_set()) and (
+                    trial := self.study.next_trial()
+                ):
                     name = trial_name(str(trial.number + 1), self.study.changes(trial.params))
                     wrapper(name, lambda: self._try(trial, name, devices))  # noqa: B023
             except BaseException as fault:
                 faults.append(fault)
 
-        # Daemons, so that a cancelled sweep ends at once. Its trials end with it, and resume.
         threads = [
             threading.Thread(target=contextvars.copy_context().run, args=[work, x], daemon=True)
             for x in device_slots(self.settings.hardware)
         ]
-        for action in (threading.Thread.start, threading.Thread.join):
-            for thread in threads:
-                action(thread)
+        try:
+            for action in (threading.Thread.start, threading.Thread.join):
+                for thread in threads:
+                    action(thread)
+        finally:  # Prefect may take minutes more to end, and trials must not go on meanwhile.
+            self._cancelled.set()
         if faults:
             raise faults[0]
 
@@ -88,7 +93,9 @@ class Sweep:
                 is_pruned = is_pruned or (event["done"] < event["total"] and trial.should_prune())
             return is_pruned
 
-        error = run_trial(folder, self._order(), devices, should_stop)
+        error = run_trial(folder, self._order(), devices, should_stop, self._cancelled)
+        if self._cancelled.is_set():  # The study keeps it as running, so it resumes.
+            return
         if (error is None or is_pruned) and _inputs(folder) != self._inputs:
             raise UserError(
                 "The data, the models or the code changed during the sweep, so its trials no "
