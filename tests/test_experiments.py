@@ -76,6 +76,12 @@ def test_bad_experiment_is_named(tmp_path, text, message):
         resolved(tmp_path, text, "a")
 
 
+def test_file_in_another_encoding_is_named(tmp_path):
+    (tmp_path / "experiments.yaml").write_text("a: {}", encoding="utf-16")
+    with pytest.raises(UserError, match=r"experiments\.yaml is not UTF-8"):
+        read_entries(tmp_path / "experiments.yaml", Experiment)
+
+
 def test_no_two_runs_share_a_folder():
     values = ["a/b", "a b", "../..", "x" * 300, "x" * 301, 1, "1"]
     names = {trial_name("a", {"finetune.init_from": value}) for value in values}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import Field, ValidationError
 
-from vlgraft.config.params import check_key, default_params, parse_yaml, with_values
+from vlgraft.config.params import check_key, default_params, parse_yaml, read_params, with_values
 from vlgraft.config.schedules import Scheduled
 from vlgraft.config.section import Section
 from vlgraft.config.sweeps import Search
@@ -37,7 +37,7 @@ Entry = TypeVar("Entry", Experiment, Scheduled)
 
 def read_entries(path: Path, kind: type[Entry]) -> dict[str, Entry]:
     """Of a file that maps names to them. A missing file has none."""
-    text = path.read_text(encoding="utf-8-sig") if path.is_file() else ""
+    text = read_params(path) if path.is_file() else ""
     entries: Any = parse_yaml(text, path.name) or {}
     if not isinstance(entries, dict):
         raise UserError(f"{path} should map names to their settings.")

@@ -37,7 +37,10 @@ def load_settings(path: Path) -> Settings:
 def read_params(path: Path) -> str:
     if not path.is_file():
         raise UserError(f"There is no {path} here. Go to a workspace, or run `vlgraft init DIR`.")
-    return path.read_text(encoding="utf-8-sig")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8. Save it again with that encoding.") from None
 
 
 def parse_settings(text: str) -> Settings:
