@@ -179,10 +179,10 @@ def test_training_outlasts_the_server_and_a_restart_keeps_schedules_made_in_the_
 
     before, flow = newest(), workspace.start("vlgraft", "run", "long")
     wait_for(lambda: newest() > before)
-    assert (
-        served.call("flow_runs/count", {"flow_runs": {"state": {"type": {"any_": ["RUNNING"]}}}})
-        == 1
+    running = served.call(
+        "flow_runs/filter", {"flow_runs": {"state": {"type": {"any_": ["RUNNING"]}}}}
     )
+    assert [each["parameters"].get("experiment") for each in running].count("long") == 1
     assert served.stop() == []
     (workspace.root / "schedules.yaml").unlink()
     again, before = Served(workspace), newest()

@@ -60,6 +60,7 @@ class ResumableRun:
                         self._save(training, best)
                         saved_at = time.monotonic()
                     if must_stop:
+                        requested.set()  # Another rank may have had its signal before this one.
                         raise Stopped(f"Stopped after step {result.step}. Run it again to resume.")
             self._write_output(output, ships_best)
             is_finished = True
