@@ -18,4 +18,6 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@# Its other dependencies serve other models, and one of them would need another build of torch.
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt --no-deps lmms-eval
 	@touch $@

@@ -79,16 +79,15 @@ stages:
     metrics:
       - reports/finetune.json
 
-  export:
-    cmd: python -m stages.export
+  merge:
+    cmd: python -m stages.merge
     deps:
-      - stages/export.py
+      - stages/merge.py
       - artifacts/snapshot/code/model.json
       - artifacts/finetune
     outs:
-      - artifacts/export
-    metrics:
-      - reports/export.json
+      - artifacts/merged
+      - reports/merge.json
 
   evaluate:
     cmd: python -m stages.evaluate
@@ -99,12 +98,36 @@ stages:
       - artifacts/snapshot/code/data.json
       - artifacts/snapshot/code/model.json
       - artifacts/snapshot/code/evaluation.json
+      - artifacts/snapshot/evaluate.json  # The baseline's revision, and any task files.
       - artifacts/prepare/test
-      - artifacts/export
+      - artifacts/pretrain
+      - artifacts/merged
+      - reports/pretrain_steps.csv
+      - reports/finetune_steps.csv
     outs:
       - reports/predictions.jsonl
+      - reports/report.html
+      - reports/scores.json
     metrics:
       - reports/evaluate.json
+
+  # After `evaluate`, because the model card in it holds the scores.
+  export:
+    cmd: python -m stages.export
+    deps:
+      - stages/export.py
+      - artifacts/snapshot/code/evaluation.json
+      - artifacts/snapshot/settings.json
+      - artifacts/merged
+      - reports/merge.json
+      - reports/prepare_pretrain.json
+      - reports/prepare_finetune.json
+      - reports/prepare_test.json
+      - reports/scores.json
+    outs:
+      - artifacts/export
+    metrics:
+      - reports/export.json
 
   # With no outputs DVC never restores it, so results from the cache get their row in MLflow too.
   record:
@@ -114,6 +137,7 @@ stages:
       - artifacts/snapshot/sources.json
       - reports/finetune.json
       - reports/evaluate.json
+      - reports/export.json
 
 plots:
   - reports/pretrain_steps.csv:

@@ -56,7 +56,7 @@ def trial(experiment: str, settings: str, seed: int) -> dict[str, Any]:
     pairs = [*settings.split(), f"seed={seed}"]
     changes = parse_overrides(pairs)
     folder = create_trial(trial_name(experiment, changes), plan_run(experiment, pairs).params)
-    if error := run_trial(folder, Order("evaluate", ["finetune", "export", "evaluate"]), ONE_CORE):
+    if error := run_trial(folder, Order("evaluate", ["finetune", "merge", "evaluate"]), ONE_CORE):
         sys.exit(error)
     reports = folder / "reports"
     training, test = (

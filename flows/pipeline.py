@@ -1,6 +1,5 @@
 """The DVC graph as a Prefect flow, with one task for each stage."""
 
-import json
 import os
 from collections.abc import Sequence
 from contextlib import chdir
@@ -17,7 +16,7 @@ from vlgraft.console import say
 from vlgraft.errors import SECONDS_BEFORE_RETRIES, Outage, UserError
 from vlgraft.events import following
 from vlgraft.plan import plan_run, taking_turns
-from vlgraft.reports import DEFER_SUMMARY_VARIABLE, show_summary
+from vlgraft.reports import DEFER_SUMMARY_VARIABLE, RECORD, read_report, show_summary
 from vlgraft.trials import create_trial
 
 
@@ -83,10 +82,10 @@ def _run_stages(until: str | None) -> dict[str, str]:
 
 def _sum_up(until: str | None, outcomes: dict[str, str]) -> None:
     tables: list[Any] = [[("Stage", "Outcome"), *outcomes.items()]]
-    if until and until != workspace.RECORD and outcomes[until] != workspace.UP_TO_DATE:
+    if until and until != RECORD and outcomes[until] != workspace.UP_TO_DATE:
         workspace.record(Path(), until)
     if "evaluate" in outcomes:
-        scores = json.loads(paths.report("evaluate").read_text())
+        scores = read_report("evaluate")
         tables.insert(0, [("Score", "Value"), *(x for x in scores.items() if x[1] is not None)])
         show_summary()
     else:

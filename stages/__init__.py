@@ -1,7 +1,6 @@
 """One module for each stage of `dvc.yaml`: read the settings, call the library, write outputs."""
 
 import atexit
-import gc
 import os
 from collections.abc import Callable
 
@@ -9,17 +8,14 @@ from vlgraft import paths
 from vlgraft.config.params import load_settings
 from vlgraft.config.schema import Settings
 from vlgraft.console import user_errors_as_messages
-from vlgraft.environment import quiet_dependencies
+from vlgraft.environment import collect_less_often, quiet_dependencies
 from vlgraft.errors import UserError
 from vlgraft.launch import is_launched
 from vlgraft.lifetime import end_with_parents, leave_at_once
 
 # Python runs this file before any stage, and so before any import that reads these switches.
 quiet_dependencies()
-# torch, transformers and MLflow create millions of objects that never die. Collecting less often,
-# and not at all on exit, takes up to 3 seconds off a stage.
-gc.set_threshold(100_000)
-atexit.register(gc.freeze)
+collect_less_often()
 
 
 def run_stage(main: Callable[[Settings], None]) -> None:

@@ -10,15 +10,15 @@ from vlgraft.tracking.record import record_pipeline
 
 
 def main(
-    settings: Settings, until: str = "evaluate", status: str = "FINISHED", parent: str = ""
+    settings: Settings, until: str = "export", status: str = "FINISHED", parent: str = ""
 ) -> None:
     record_pipeline(settings, until, status, parent)
     # A sweep's trials are not candidates: that would choose among them by the test split.
-    if until == "evaluate" and settings.registry.name and not parent:
+    if until == "export" and settings.registry.name and not parent:
         from vlgraft.tracking.registry import register_export
 
         register_export(settings, settings.registry.name)
-    if until == "evaluate" and DEFER_SUMMARY_VARIABLE not in os.environ:
+    if until == "export" and DEFER_SUMMARY_VARIABLE not in os.environ:
         show_summary()
 
 

@@ -17,7 +17,12 @@ from vlgraft.data.rows import writing_rows
 from vlgraft.data.tally import Tally
 from vlgraft.data.template import load_tokenizer
 from vlgraft.data.tokenizing import tokenize
+from vlgraft.evaluation.asking import Subjects
+from vlgraft.evaluation.responder import Cache
+from vlgraft.evaluation.scoring import evaluate
+from vlgraft.model.bundle import save_bundle
 from vlgraft.model.device import local_device
+from vlgraft.model.export import export_bundle
 from vlgraft.model.graft import Graft
 from vlgraft.model.lora import add_adapter
 from vlgraft.train.session import Training
@@ -126,6 +131,19 @@ def new_training(folder, graft, rows=MIXED_ROWS, hardware=None, seed=0, **settin
 def trained(*arguments, **options):
     """Trains the graft in place, and returns the results of its steps."""
     return list(new_training(*arguments, **options).run())
+
+
+def scored(folder, dataset, settings=None, **subjects):
+    """The flat scores and the predictions of the export in that folder."""
+    subjects, cache = Subjects(folder / "export", **subjects), Cache(folder / "features", 1)
+    results, predictions = evaluate(subjects, {"test": dataset}, settings or Settings(), cache)
+    return results.flat(), predictions
+
+
+def exported(folder, graft):
+    save_bundle(graft, folder / "bundle")
+    export_bundle(folder / "bundle", folder / "export", local_device())
+    return folder / "export"
 
 
 def trainable(graft):

@@ -13,13 +13,21 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import plain_methods as plain
 import tiny
-from helpers import PERSONA_ROWS, base_models, new_graft, new_training, prepared, trainable, trained
+from helpers import (
+    PERSONA_ROWS,
+    base_models,
+    new_graft,
+    new_training,
+    prepared,
+    scored,
+    trainable,
+    trained,
+)
 from reference import RowByRow
 from vlgraft.config.model import Design
 from vlgraft.config.schema import Settings
 from vlgraft.data.rows import read_rows
 from vlgraft.errors import UserError
-from vlgraft.evaluation.scoring import evaluate_export
 from vlgraft.model.bundle import load_bundle, save_bundle
 from vlgraft.model.device import local_device
 from vlgraft.model.export import export_bundle
@@ -69,8 +77,8 @@ def graft_with(folder, model=None, finetune=None, family="llama", vision="siglip
 def evaluated(folder, graft, rows):
     save_bundle(graft, folder / "bundle")
     assert export_bundle(folder / "bundle", folder / "export", local_device()) < 1e-4
-    settings, dataset = Settings(evaluate={"max_new_tokens": 5}), prepared(folder, graft, rows)
-    return evaluate_export(folder / "export", dataset, settings, folder / "features")
+    settings = Settings(evaluate={"max_new_tokens": 5}, model=graft.base_models.design.model_dump())
+    return scored(folder, prepared(folder, graft, rows), settings)
 
 
 def test_pixel_shuffle_joins_squares_of_neighbours():
@@ -182,7 +190,7 @@ def test_lora_variant_changes_training_and_loads_with_stock_peft(tmp_path, varia
     assert losses[True][0] == pytest.approx(losses[False][0], abs=1e-4)
     assert losses[True][2] != pytest.approx(losses[False][2], abs=1e-3)
 
-    scores = evaluated(tmp_path, graft, rows).scores
+    scores = evaluated(tmp_path, graft, rows)[0]
     base = AutoModelForCausalLM.from_pretrained(tmp_path / "language")
     (row,) = read_rows(prepared(tmp_path, graft, rows), [0])
     ids, start = torch.tensor(row.sequences[0]), row.answers[0].start

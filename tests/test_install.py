@@ -53,7 +53,7 @@ def test_wheel_trains_on_own_data_and_an_edit_to_evaluation_retrains_nothing(tmp
 
     with (library / "evaluation/metrics.py").open("a") as file:
         file.write("# An edit.\n")
-    assert workspace.repro() == ["snapshot", "evaluate"]
+    assert workspace.repro() == ["snapshot", "evaluate", "export"]
 
 
 def test_git_url_runs_the_demo_on_tiny_models(tmp_path, repository):

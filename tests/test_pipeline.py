@@ -2,14 +2,17 @@
 
 import json
 import re
+import shutil
 import sqlite3
 import subprocess
 import time
+from html.parser import HTMLParser
 from pathlib import Path
 from urllib.request import urlopen
 
 import psutil
 import pytest
+from huggingface_hub import ModelCard
 from mlflow import MlflowClient
 
 import tiny
@@ -17,7 +20,11 @@ from servers import free_port
 from workspaces import Workspace
 
 PREPARE = ["prepare@pretrain", "prepare@finetune", "prepare@test"]
-STAGES = ["snapshot", "tokenizer", *PREPARE, "pretrain", "finetune", "export", "evaluate", "record"]
+LAST_STAGES = ["merge", "evaluate", "export", "record"]
+STAGES = ["snapshot", "tokenizer", *PREPARE, "pretrain", "finetune", *LAST_STAGES]
+
+KINDS = ["colour", "yes or no"]
+SCRIPT = "<script>document.title = 1</script><img src=x onerror=alert(1)> & so on"
 
 STOCK_INFERENCE = """
 import json, sys
@@ -44,12 +51,14 @@ print(json.dumps(answers))
 def workspace(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pipeline")
     workspace = Workspace(folder, PREFECT_HOME=str(folder / "prefect"))
+    rows = [json.loads(line) for line in workspace.questions.read_text().splitlines()]
+    tiny.jsonl(workspace.questions, [x | {"kind": KINDS[n % 2]} for n, x in enumerate(rows)])
     workspace.init(
         "--data",
         workspace.questions,
         "--captions",
         workspace.captions,
-        **{"model.precision": "fp32"},
+        **{"model.precision": "fp32", "evaluate.by": "[kind]"},
     )
     assert workspace.repro() == STAGES
     workspace.first_output = workspace.output
@@ -60,20 +69,24 @@ def test_model_learns_to_look_at_the_image(workspace):
     scores = workspace.report("evaluate")
     assert scores["exact_match"] >= 0.9
     assert scores["exact_match_shuffled_images"] <= 0.65
+    assert scores["exact_match_blank_images"] <= 0.65
+    assert scores["exact_match_before_finetuning"] <= 0.65
     assert scores["questions"] == 24
+    assert "The model uses the image" in workspace.first_output
+    assert list(workspace.report("scores")["sets"]["test"]["breakdowns"]["kind"]) == KINDS
 
 
 def test_terminal_shows_progress_and_a_summary_and_no_noise(workspace):
     output = workspace.first_output
     assert re.search(r"Finetune: 80/80 steps .* left, loss", output)
+    assert re.search(r"(?s)Where the export will run.*vLLM: untested.*Pretrain:", output)
     assert re.search(r"(?s)exact match .*artifacts/export.*mlflow ui", output)
     assert not re.search(r"(?i)warn|\binfo\b|deepspeed|\[transformers\]|it/s|examples/s", output)
 
 
 def test_stock_transformers_gives_the_reported_answers(workspace):
     answers = json.loads(workspace.run("python", "-c", STOCK_INFERENCE).splitlines()[-1])
-    lines = (workspace.root / "reports/predictions.jsonl").read_text().splitlines()
-    rows = [json.loads(line) for line in lines]
+    rows = workspace.predictions()
     assert answers == [row["prediction"] for row in rows]
     num_right = sum(answer == row["reference"] for answer, row in zip(answers, rows, strict=True))
     assert num_right / len(rows) == workspace.report("evaluate")["exact_match"]
@@ -83,7 +96,13 @@ def test_mlflow_has_settings_curves_and_the_bundle(workspace):
     client = MlflowClient(f"sqlite:///{workspace.root}/mlflow.db")
     experiment = client.get_experiment_by_name("vlgraft").experiment_id
     runs = client.search_runs([experiment], "tags.stage != 'pipeline'", order_by=["start_time"])[:7]
-    assert [run.data.tags["stage"] for run in runs] == [name.split("@")[0] for name in STAGES[2:-1]]
+    assert [run.data.tags["stage"] for run in runs] == [
+        *["prepare"] * 3,
+        "pretrain",
+        "finetune",
+        "evaluate",
+        "export",
+    ]
     assert {run.info.status for run in runs} == {"FINISHED"}
     finetune = runs[4].info.run_id
     assert runs[4].data.params["finetune.lr"] == "0.01"
@@ -99,7 +118,65 @@ def test_mlflow_has_settings_curves_and_the_bundle(workspace):
         assert sorted(each.step for each in history) == list(range(1, 81))
         assert all(each.value > 0 for each in history)
     assert "bundle/adapter" in [each.path for each in client.list_artifacts(finetune, "bundle")]
-    assert runs[6].data.metrics["exact_match"] == workspace.report("evaluate")["exact_match"]
+    assert runs[5].data.metrics["exact_match"] == workspace.report("evaluate")["exact_match"]
+
+
+def test_mlflow_has_the_report_and_a_table_of_predictions(workspace):
+    client = MlflowClient(f"sqlite:///{workspace.root}/mlflow.db")
+    runs = [workspace.mlflow_runs(stage)[0][0].info for stage in ("evaluate", "pipeline")]
+    page = (workspace.root / "reports/report.html").read_text()
+    assert [Path(run.artifact_uri, "report.html").read_text() for run in runs] == [page, page]
+    table = client.load_table(runs[0].experiment_id, "predictions.json", [runs[0].run_id])
+    assert list(table["prediction"]) == [row["prediction"] for row in workspace.predictions()]
+
+
+def test_card_has_origins_and_scores_and_no_paths(workspace):
+    card = ModelCard.load(workspace.root / "artifacts/export/README.md")
+    revision = json.loads((workspace.root / "artifacts/snapshot/models.json").read_text())
+    score = workspace.report("evaluate")["exact_match"]
+    assert card.data.pipeline_tag == "image-text-to-text"
+    for fact in (revision["vision"]["revision"], "| questions.jsonl | 96 |", "lr: 0.01"):
+        assert fact in card.text
+    assert f"| exact match | {score:.3f} |" in card.text
+    assert str(workspace.folder) not in card.content
+
+
+def test_named_sets_a_baseline_and_a_benchmark_join_the_report(workspace):
+    data, before = workspace.folder / "data", (workspace.root / "params.yaml").read_text()
+    tiny.picture(data / "new.png", 99, tiny.COLOURS["red"])
+    captions = [{"image": x, "caption": SCRIPT, "by": SCRIPT} for x in ("new.png", "images/0.png")]
+    row = {"image": str(data / "new.png"), "question": "What colour is it?", "answer": "red"}
+    tiny.lmms_task(workspace.folder / "tasks", "colours", [row])
+    shutil.copytree(workspace.root / "artifacts/export", workspace.folder / "rival")
+    settings = {
+        "sets.odd.source": tiny.jsonl(data / "odd.jsonl", captions),
+        "sets.odd.by": "[bye]",
+        "baseline.model": "../rival",
+        "benchmarks": "{tasks: [colours], include: ../tasks}",
+    }
+    workspace.set(**{f"evaluate.{key}": value for key, value in settings.items()})
+    assert 'odd.jsonl has no column "bye"' in workspace.run("dvc", "repro", fails=True)
+    workspace.edit("bye", "by")
+    assert workspace.repro() == ["snapshot", *PREPARE, "evaluate", "export", "record"]
+    scores, output = workspace.report("evaluate"), workspace.output
+    page = (workspace.root / "reports/report.html").read_text()
+    metrics = workspace.mlflow_runs("evaluate")[-1][0].data.metrics
+    (workspace.root / "params.yaml").write_text(before)
+    assert workspace.repro() == ["snapshot", "record"]
+
+    assert "odd: 2 rows, 2 images" in output
+    assert "odd.jsonl, row 1: its image is also trained on" in output
+    assert scores["exact_match_baseline"] == scores["exact_match"]
+    assert (scores["odd/questions"], scores["odd/bleu"] < 0.1) == (2, True)
+    assert metrics["benchmarks/colours/exact_match"] == 1
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = texts.append
+    parser.feed(page)
+    assert (texts.count(SCRIPT), "colours exact_match" in texts) == (3, True)
+    assert not {"script", "link", "iframe"} & {tag for tag, _ in tags}
+    sources = [attributes["src"] for tag, attributes in tags if tag == "img"]
+    assert [each[:11] for each in sources] == ["data:image/"] * (1 + 24 + 2)
 
 
 def test_plain_mlflow_ui_serves_the_runs(workspace):
@@ -147,7 +224,7 @@ def test_nothing_reruns_for_no_change_or_a_change_of_hardware(workspace):
 def test_new_lr_reruns_later_stages_and_the_old_one_comes_from_the_cache(workspace):
     scores = workspace.report("evaluate")
     workspace.edit("lr: 0.01", "lr: 1e-4")
-    assert workspace.repro() == ["snapshot", "finetune", "export", "evaluate", "record"]
+    assert workspace.repro() == ["snapshot", "finetune", *LAST_STAGES]
     assert workspace.report("evaluate") != scores
     workspace.edit("lr: 1e-4", "lr: 0.01")
     assert workspace.repro() == ["snapshot", "record"]
@@ -210,7 +287,7 @@ def test_flow_runs_the_same_graph_with_one_task_for_each_stage(workspace):
     workspace.edit("max_new_tokens: 5", "max_new_tokens: 6")
     assert "Answering" in output
     assert "Finetune" not in output
-    assert output.count("exact match") == 1
+    assert output.count("Scores on test") == 1
     with sqlite3.connect(workspace.folder / "prefect/prefect.db") as database:
         query = "select name, state_type, task_inputs from task_run"
         tasks = {name: rest for name, *rest in database.execute(query)}

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiny
-from helpers import base_models, local, new_training, prepared, read, row_encoder
+from helpers import base_models, local, new_training, prepared, read, row_encoder, scored
 from vlgraft.config.model import NewTokenizer
 from vlgraft.config.schema import Settings
 from vlgraft.data.reading import SourceReader
@@ -18,7 +18,6 @@ from vlgraft.data.tally import Tally
 from vlgraft.data.tokenizing import tokenize
 from vlgraft.data.vocabulary import train_tokenizer, write_tokenizer
 from vlgraft.errors import UserError
-from vlgraft.evaluation.scoring import evaluate_export
 from vlgraft.model.bundle import save_bundle
 from vlgraft.model.device import local_device
 from vlgraft.model.export import export_bundle
@@ -119,7 +118,7 @@ def test_model_from_scratch_learns_exports_and_reports_bits_per_byte(tmp_path, f
     words = AutoTokenizer.from_pretrained(tmp_path / "export")
     assert (exported.config.num_hidden_layers, len(words)) == (3, 270)
     dataset = prepared(tmp_path, graft, [{"text": CODE}], max_length=3)  # Windows split the ☕.
-    scores = evaluate_export(tmp_path / "export", dataset, Settings(), tmp_path).scores
+    scores = scored(tmp_path, dataset, Settings())[0]
     ids = torch.tensor([*words.encode(CODE), words.eos_token_id])
     windows = [ids[None, start : start + 4] for start in range(0, len(ids) - 1, 3)]
     nats = sum(exported(x, labels=x).loss.item() * (x.shape[1] - 1) for x in windows)

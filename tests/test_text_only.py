@@ -7,11 +7,10 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiny
-from helpers import base_models, new_graft, prepared, trainable, trained
+from helpers import base_models, new_graft, prepared, scored, trainable, trained
 from vlgraft.config.schema import Settings
 from vlgraft.data.packs import PrefixTree
 from vlgraft.data.rows import read_rows
-from vlgraft.evaluation.scoring import evaluate_export
 from vlgraft.model.bundle import load_bundle, save_bundle
 from vlgraft.model.device import local_device
 from vlgraft.model.export import export_bundle
@@ -72,7 +71,7 @@ def test_loss_gradients_export_and_score_equal_the_stock_models(tmp_path, family
     assert stock_loss(exported, rows).item() == pytest.approx(expected.item(), abs=1e-4)
 
     settings = Settings(evaluate={"max_new_tokens": 4})
-    scores, predictions = evaluate_export(tmp_path / "export", dataset, settings, tmp_path / "none")
+    scores, predictions = scored(tmp_path, dataset, settings)
     assert (scores["loss"], scores["questions"]) == (pytest.approx(expected.item(), abs=1e-4), 3)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "export")
     assert len(tokenizer) == len(tiny.tokenizer())
@@ -103,7 +102,7 @@ def test_documents_have_a_loss_and_no_exact_match_and_any_reference_counts(tmp_p
 
     def scores(*rows):
         dataset = prepared(tmp_path, graft, rows)
-        return evaluate_export(tmp_path / "export", dataset, Settings(), tmp_path / "none").scores
+        return scored(tmp_path, dataset, Settings())[0]
 
     assert scores(DOCUMENT)["exact_match"] is None
     rows = [

@@ -16,13 +16,13 @@ from helpers import (
     new_graft,
     new_training,
     prepared,
+    scored,
     trainable,
 )
 from vlgraft.config.schema import Settings
 from vlgraft.config.training import Checkpointing, TrainSettings
 from vlgraft.data.steps import plan_dataset, validation_rows
 from vlgraft.errors import UserError
-from vlgraft.evaluation.scoring import evaluate_export
 from vlgraft.model.device import local_device
 from vlgraft.model.export import export_bundle
 from vlgraft.train.profiling import TABLE, TRACE, profiled_steps
@@ -49,7 +49,7 @@ def scores_of_export(folder, bundle, training, max_new_tokens=32):
     rows = validation_rows(training.dataset, training.settings, 0)
     dataset = training.dataset.select(sorted(rows)).flatten_indices()
     settings = Settings(evaluate={"max_new_tokens": max_new_tokens})
-    return evaluate_export(folder / "export", dataset, settings, folder / "features")
+    return scored(folder, dataset, settings)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "schedule_free", "sophia"])
@@ -133,7 +133,7 @@ def test_early_stopping_ships_the_best_step_even_after_a_restart(tmp_path, model
         assert bool(list(run.steps(training, tmp_path / "output"))) == expected_to_train
         losses = [each.loss for each in run.progress.validations.values()]
         assert len(run.progress.steps) == losses.index(min(losses)) + 1 + 3 < 30
-        scores = scores_of_export(tmp_path, tmp_path / "output", training, 1).scores
+        scores = scores_of_export(tmp_path, tmp_path / "output", training, 1)[0]
         assert scores["loss"] == pytest.approx(min(losses), abs=1e-4)
         assert not (tmp_path / "output/resume").exists()
 

@@ -143,3 +143,23 @@ def colour_data(folder, num_images=60):
         questions.append(row("<image>\nWhat colour is it?", name, image=image))
         questions.append(row("<image>\nIs it red?", "yes" if name == "red" else "no", image=image))
     return jsonl(folder / "captions.jsonl", captions), jsonl(folder / "questions.jsonl", questions)
+
+
+def lmms_task(folder, name, rows, **options):
+    """For lmms-eval. Each row has an `image` path, a `question` and an `answer`."""
+    folder.mkdir(exist_ok=True)
+    files = {"test": str(jsonl(folder / f"{name}.jsonl", rows))}
+    task = {
+        "task": name,
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": files},
+        "test_split": "test",
+        "output_type": "generate_until",
+        "doc_to_text": "question",
+        "doc_to_target": "answer",
+        "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
+    }
+    lines = [f"{key}: {json.dumps(value)}\n" for key, value in (task | options).items()]
+    (folder / f"{name}.yaml").write_text("".join(lines) + "doc_to_visual: !function seen.visuals\n")
+    code = "from PIL import Image\ndef visuals(row): return [Image.open(row['image'])]\n"
+    (folder / "seen.py").write_text(code)

@@ -107,5 +107,9 @@ class Workspace:
         assert text.count(old) == 1
         (self.root / name).write_text(text.replace(old, new))
 
+    def predictions(self):
+        lines = (self.root / "reports/predictions.jsonl").read_text().splitlines()
+        return [json.loads(line) for line in lines]
+
     def report(self, name):
         return json.loads((self.root / f"reports/{name}.json").read_text())

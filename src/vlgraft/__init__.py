@@ -4,11 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vlgraft.chat.session import Chat, Sampling
     from vlgraft.data.images import load_image
+    from vlgraft.errors import UserError
     from vlgraft.model.portable import load_model
 
-__all__ = ["load_image", "load_model"]
-_MODULES = {"load_image": "vlgraft.data.images", "load_model": "vlgraft.model.portable"}
+__all__ = ["Chat", "Sampling", "UserError", "load_image", "load_model"]
+_MODULES = {
+    "Chat": "vlgraft.chat.session",
+    "Sampling": "vlgraft.chat.session",
+    "UserError": "vlgraft.errors",
+    "load_image": "vlgraft.data.images",
+    "load_model": "vlgraft.model.portable",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -101,6 +101,48 @@ def run(
 
 
 @app.command()
+def chat(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL_DIR] [PROMPT]",
+            help=f"The default model is {paths.EXPORT}. With no prompt, it holds a conversation.",
+        ),
+    ] = None,
+    images: Annotated[
+        list[Path] | None,
+        typer.Option("--image", metavar="FILE", exists=True, dir_okay=False, help="Repeatable."),
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 256,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Sample from this share of the probability.")] = 1,
+    top_k: Annotated[int, typer.Option(help="Sample from this many tokens. 0 is all.")] = 0,
+    repetition_penalty: Annotated[float, typer.Option(help="Above 1 discourages repeats.")] = 1,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run code that comes with the tokenizer.")
+    ] = False,
+) -> None:
+    """Ask the trained model once, or hold a conversation."""
+    from vlgraft.chat.command import answer, converse, folder_and_prompt
+    from vlgraft.environment import collect_less_often, quiet_dependencies
+
+    quiet_dependencies()
+    collect_less_often()
+    with user_errors_as_messages():
+        folder, prompt = folder_and_prompt(words or [])
+        from vlgraft.chat.session import Chat, Sampling
+
+        sampling = Sampling(max_new_tokens, temperature, top_p, top_k, repetition_penalty, seed)
+        session = Chat(folder, system, trust_remote_code)
+        if prompt is None:
+            converse(session, images or [], sampling)
+        else:
+            answer(session, prompt, images or [], sampling)
+
+
+@app.command()
 def adopt(
     name: Annotated[str, typer.Argument(help="A sweep, an experiment, or a folder under runs/.")],
 ) -> None:

@@ -1,5 +1,7 @@
 """Turns off the telemetry and chatter of dependencies, which read these switches on import."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -26,6 +28,15 @@ NO_CHATTER = {
 }
 # MLflow would retry for minutes. The outbox tries again by itself.
 NO_WAITING = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "60"}
+
+
+def collect_less_often() -> None:
+    """torch, transformers and MLflow create millions of objects that never die.
+
+    Collecting less often, and not at all on exit, takes up to 3 seconds off a command.
+    """
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def hide_torch() -> None:

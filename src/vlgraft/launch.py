@@ -45,7 +45,7 @@ def become_rank(module: str, hardware: "Hardware") -> None:
 
         lead_nodes(module, hardware)
         sys.exit()
-    devices = _devices(hardware.num_devices)
+    devices = local_devices(hardware.num_devices)
     if len(devices) == 1:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         return
@@ -95,7 +95,7 @@ def run_launcher(
         sys.exit(status)
 
 
-def _devices(requested: int | None) -> list[str]:
+def local_devices(requested: int | None) -> list[str]:
     import torch
 
     num_gpus = torch.cuda.device_count()

@@ -16,6 +16,7 @@ SETTINGS = SNAPSHOT / "settings.json"
 SOURCES = SNAPSHOT / "sources.json"
 TOKENIZER = ARTIFACTS / "tokenizer"
 PREPARED = ARTIFACTS / "prepare"
+MERGED = ARTIFACTS / "merged"
 EXPORT = ARTIFACTS / "export"
 
 CHECKPOINTS = Path("checkpoints")
@@ -24,6 +25,8 @@ MLFLOW_OUTBOX = Path(".mlflow-outbox")
 
 REPORTS = Path("reports")
 PREDICTIONS = REPORTS / "predictions.jsonl"
+SCORES = REPORTS / "scores.json"
+REPORT_PAGE = REPORTS / "report.html"
 
 # Caches only: deleting them costs time and changes no result.
 CACHE = Path(".vlgraft")
@@ -47,6 +50,15 @@ def trial_name() -> str | None:
     """If this workspace is one."""
     trials = MLFLOW_STORE.resolve().parent / TRIALS
     return str(Path.cwd().relative_to(trials)) if Path.cwd().is_relative_to(trials) else None
+
+
+def prepared(split: str) -> Path:
+    """Named test sets lie inside the main one, so that they are outputs of its stage."""
+    return PREPARED / "test" / split if "." in split else PREPARED / split
+
+
+def curves(stage: str) -> Path:
+    return REPORTS / f"{stage}_steps.csv"
 
 
 def details(stage: str) -> Path:

@@ -6,9 +6,9 @@ from vlgraft.data.digests import DigestCache, combined_digest
 from vlgraft.errors import UserError, first_line
 
 
-def pin(role: str, name: str, cache: DigestCache) -> dict[str, str]:
-    """The revision is the Hub's commit, or a digest of the local files."""
-    path, is_tokenizer = Path(name).expanduser(), role == "tokenizer"
+def pin(key: str, name: str, cache: DigestCache) -> dict[str, str]:
+    """The revision is the Hub's commit, or a digest of the local files. `key` is the setting."""
+    path, is_tokenizer = Path(name).expanduser(), key == "model.tokenizer"
     marker = "tokenizer_config.json" if is_tokenizer else "config.json"
     if is_tokenizer and not (path / marker).is_file() and (path / "tokenizer.json").is_file():
         path /= "tokenizer.json"
@@ -24,7 +24,7 @@ def pin(role: str, name: str, cache: DigestCache) -> dict[str, str]:
             if is_tokenizer
             else "a folder with a config.json"
         )
-        raise UserError(f"model.{role}: {name} is not {kind}.")
+        raise UserError(f"{key}: {name} is not {kind}.")
 
     from huggingface_hub import hf_hub_download
 
@@ -35,7 +35,7 @@ def pin(role: str, name: str, cache: DigestCache) -> dict[str, str]:
         file = hf_hub_download(source, wanted, revision=revision or None)
     except (OSError, ValueError) as error:
         raise UserError(
-            f"model.{role}: {name} is neither a folder nor a model that the Hub will serve "
+            f"{key}: {name} is neither a folder nor a model that the Hub will serve "
             f"({first_line(error)}). A private or gated model needs `hf auth login`."
         ) from None
     return {"source": source, "revision": Path(file).parent.name}

@@ -11,6 +11,7 @@ from vlgraft.config.experiments import Experiment, Resolved, read_entries, resol
 from vlgraft.config.params import parse_overrides, parse_settings, read_params, with_values
 from vlgraft.config.sweeps import Search
 from vlgraft.console import say
+from vlgraft.reports import RECORD
 from vlgraft.trials import trial_name
 
 UNNAMED = "params"  # Stands for the experiment in the name of a trial that only has overrides.
@@ -36,8 +37,8 @@ def plan_run(experiment: str | None, overrides: Sequence[str]) -> Plan:
     profiled = (x for x in settings.training_stages if getattr(settings, x).profile_steps)
     name = trial_name(experiment or UNNAMED, changes) if experiment or changes else None
     until = next(profiled, resolved.until)
-    is_whole = until == "evaluate" and not resolved.sweep
-    return Plan(name, params, "record" if is_whole else until, resolved.sweep)
+    is_whole = until in ("evaluate", "export") and not resolved.sweep
+    return Plan(name, params, RECORD if is_whole else until, resolved.sweep)
 
 
 @contextmanager

@@ -8,9 +8,12 @@ from typing import Any
 
 from vlgraft import paths
 from vlgraft.console import say
+from vlgraft.evaluation.results import Results
 
 # Set by a caller that shows the summary itself, whether or not the last stage runs.
 DEFER_SUMMARY_VARIABLE = "VLGRAFT_DEFER_SUMMARY"
+
+RECORD = "record"  # The last stage, which shows it otherwise.
 
 SUMMARY = """
 {scores}
@@ -18,6 +21,7 @@ SUMMARY = """
 {files}
 
 Next
+  vlgraft chat       ask the model
   mlflow ui          compare runs
   dvc metrics show   list every number
   dvc plots show     draw the loss curves
@@ -30,6 +34,10 @@ def write_report(name: str, content: Any) -> None:
     paths.report(name).write_text(json.dumps(content, indent=2) + "\n")
 
 
+def read_report(name: str) -> Any:
+    return json.loads(paths.report(name).read_text())
+
+
 def write_lines(path: Path, items: Iterable[Mapping[str, Any]]) -> None:
     path.parent.mkdir(exist_ok=True)
     with path.open("w", encoding="utf-8") as file:
@@ -38,7 +46,7 @@ def write_lines(path: Path, items: Iterable[Mapping[str, Any]]) -> None:
 
 def write_curves(stage: str, steps: Sequence[Mapping[str, float | None]]) -> None:
     paths.REPORTS.mkdir(exist_ok=True)
-    with (paths.REPORTS / f"{stage}_steps.csv").open("w", newline="") as file:
+    with paths.curves(stage).open("w", newline="") as file:
         names = dict.fromkeys(["step", "loss", *(name for step in steps for name in step)])
         writer = csv.DictWriter(file, names)
         writer.writeheader()
@@ -52,20 +60,16 @@ def mark_skipped(output_folder: Path, marker: str = "SKIPPED") -> None:
 
 
 def show_summary() -> None:
-    scores = json.loads(paths.report("evaluate").read_text())
-    title, lines = "Scores on the test documents", {"loss": f"{scores['loss']:.3f}"}
-    if scores["bits_per_byte"] and not scores["questions"]:
-        lines["bits per byte"] = f"{scores['bits_per_byte']:.3f}"
-    if scores["questions"]:
-        title = f"Scores on {scores['questions']} test questions"
-        matches = {"exact match": f"{scores['exact_match']:.3f}"}
-        if scores["images"]:
-            title += f" about {scores['images']} images"
-            shuffled = scores["exact_match_shuffled_images"]
-            text = "needs two test images" if shuffled is None else f"{shuffled:.3f}"
-            matches["with images shuffled"] = text
-        lines = matches | lines
-    table = "\n".join([title, *(f"  {name:<23}{value}" for name, value in lines.items())])
-    files = [f"Model     {paths.EXPORT.resolve()}"]
-    files += [f"Answers   {paths.PREDICTIONS.resolve()}"] if scores["questions"] else []
-    say(SUMMARY.format(scores=table, files="\n".join(files)))
+    results, blocks = Results.load(paths.SCORES), []
+    for title, rows, remarks in results.tables():
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = (
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+            for name, *cells in rows
+        )
+        blocks.append("\n  ".join([f"Scores on {title}", *lines, *remarks]))
+    files = {"Model": paths.EXPORT, "Report": paths.REPORT_PAGE}
+    if any(each.questions for each in results.sets.values()):
+        files["Answers"] = paths.PREDICTIONS
+    listed = "\n".join(f"{name:<10}{path.resolve()}" for name, path in files.items())
+    say(SUMMARY.format(scores="\n\n".join(blocks), files=listed))

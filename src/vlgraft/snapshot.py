@@ -1,6 +1,7 @@
 """Describes, in small files, what DVC cannot see: library code, data and base models."""
 
 import functools
+import importlib.util
 import json
 import subprocess
 import sys
@@ -10,9 +11,11 @@ from typing import Any
 
 from vlgraft import paths
 from vlgraft.config.data import SPLITS, DataSettings
+from vlgraft.config.evaluation import MAIN_SET, split_of
 from vlgraft.config.pretrained import BaseModels, Pretrained
 from vlgraft.config.schema import VISION_PARTS, Settings
-from vlgraft.data.digests import DigestCache, code_digest, file_digest
+from vlgraft.data.digests import DigestCache, code_digest, combined_digest, file_digest
+from vlgraft.data.formats.columns import plain_name
 from vlgraft.data.reading import SourceReader
 from vlgraft.data.source import Source
 from vlgraft.data.storage.files import is_remote
@@ -23,6 +26,7 @@ from vlgraft.pins import pin
 
 LIBRARY_PARTS = ("config", "data", "model", "train", "evaluation")
 MODELS = paths.SNAPSHOT / "models.json"
+EVALUATION = paths.SNAPSHOT / "evaluate.json"
 TOKENIZER = paths.SNAPSHOT / "tokenizer.json"
 
 
@@ -35,13 +39,12 @@ def take_snapshot(settings: Settings) -> None:
     paths.SETTINGS.write_text(settings.what_shapes_results() + "\n", encoding="utf-8")
     _generate_missing_sources(settings.data)
     reader = SourceReader(settings, paths.CACHE)
-    digests, with_images = {}, set()
-    for split in SPLITS:
-        sources = [reader.read(split, each) for each in settings.data.sources(split)]
-        digests[split] = [source.digest for source in sources]
-        with_images |= {split for source in sources if source.images}
+    sources = {x: [reader.read(x, each) for each in settings.sources(x)] for x in settings.splits}
+    digests = {split: [source.digest for source in own] for split, own in sources.items()}
     _write(paths.SOURCES, digests)
-    check_images_suffice(settings, with_images)
+    check_images_suffice(settings, {x for x in sources if any(each.images for each in sources[x])})
+    _check_breakdowns(settings, sources)
+    _write(EVALUATION, _evaluation_inputs(settings))
     _write(TOKENIZER, _tokenizer_inputs(settings, digests))
 
 
@@ -65,14 +68,18 @@ def check_images_suffice(settings: Settings, with_images: Collection[str]) -> No
 def pin_models(settings: Settings, cache: Path) -> dict[str, dict[str, str]]:
     digests = DigestCache(cache)
     names = {"vision": settings.model.vision, "language": settings.model.language}
-    return {role: pin(role, name, digests) for role, name in names.items() if name}
+    return {role: pin(f"model.{role}", name, digests) for role, name in names.items() if name}
 
 
 def pinned_tokenizer(settings: Settings, cache: Path | None = None) -> Pretrained | None:
     """`model.tokenizer`, as the snapshot saw it or, given a `cache`, as it is now."""
     if not (name := settings.model.tokenizer):
         return None
-    own = pin("tokenizer", name, DigestCache(cache)) if cache else json.loads(TOKENIZER.read_text())
+    own = (
+        pin("model.tokenizer", name, DigestCache(cache))
+        if cache
+        else json.loads(TOKENIZER.read_text())
+    )
     return Pretrained(**own, trust_remote_code=settings.model.trust_remote_code)
 
 
@@ -93,6 +100,11 @@ def pinned_models(
     return BaseModels(models.get("vision"), models["language"], size, layer, design, own)
 
 
+def pinned_baseline(settings: Settings) -> Pretrained | None:
+    pinned = json.loads(EVALUATION.read_text())["baseline"]
+    return pinned and Pretrained(**pinned, trust_remote_code=settings.model.trust_remote_code)
+
+
 def pinned_source_reader(settings: Settings) -> Callable[[str], list[Source]]:
     """Opens a split's sources, and fails if they are no longer what the snapshot saw."""
     reader, digests = SourceReader(settings, paths.CACHE), json.loads(paths.SOURCES.read_text())
@@ -100,7 +112,7 @@ def pinned_source_reader(settings: Settings) -> Callable[[str], list[Source]]:
     @functools.cache
     def read(split: str) -> list[Source]:
         sources = []
-        for each in settings.data.sources(split):
+        for each in settings.sources(split):
             source = reader.reopen(split, each)
             if source is None or source.digest not in digests[split]:
                 raise UserError(
@@ -113,10 +125,39 @@ def pinned_source_reader(settings: Settings) -> Callable[[str], list[Source]]:
     return read
 
 
+def _check_breakdowns(settings: Settings, sources: dict[str, list[Source]]) -> None:
+    for name, scoring in settings.evaluate.scorings.items():
+        own = sources[split_of(name)] or sources["finetune"]
+        known = sorted({column for source in own for column in source.catalog.summary.columns})
+        if missing := [column for column in scoring.by if plain_name(column) not in known]:
+            key = "evaluate.by" if name == MAIN_SET else f"evaluate.{split_of(name)}.by"
+            raise UserError(
+                f'{key}: {own[0].name} has no column "{missing[0]}" of labels. '
+                f"It has {', '.join(known[:30]) or 'none'}."
+            )
+
+
+def _evaluation_inputs(settings: Settings) -> dict[str, Any]:
+    """What `evaluate` reads besides the test sets. A fault in it should not wait for training."""
+    digests, own = DigestCache(paths.CACHE), settings.evaluate
+    harness = settings.harness
+    if own.benchmarks.tasks and not importlib.util.find_spec(harness.replace("-", "_")):
+        raise UserError(
+            f"evaluate.benchmarks needs {harness}: install vlgraft's `{harness}` extra."
+        )
+    files = []
+    if folder := own.benchmarks.include:
+        if not (path := Path(folder).expanduser()).is_dir():
+            raise UserError(f"evaluate.benchmarks.include: {folder} is not a folder.")
+        files = sorted(str(x) for x in path.rglob("*") if x.is_file() and x.suffix != ".pyc")
+    baseline = own.baseline.model and pin("evaluate.baseline.model", own.baseline.model, digests)
+    return {"baseline": baseline, "task_files": combined_digest(digests.of_files(files).values())}
+
+
 def _tokenizer_inputs(settings: Settings, digests: dict[str, list[str]]) -> dict[str, Any]:
     """Only what the tokenizer is made from, so that no other change trains it again."""
     if name := settings.model.tokenizer:
-        return pin("tokenizer", name, DigestCache(paths.CACHE))
+        return pin("model.tokenizer", name, DigestCache(paths.CACHE))
     if not settings.model.has_own_tokenizer:
         return {}
     test = bool(digests["test"]) or settings.data.holdout.model_dump()

@@ -15,10 +15,9 @@ from dvc.repo import Repo
 from networkx import transitive_reduction
 
 from vlgraft.errors import UserError
-from vlgraft.reports import DEFER_SUMMARY_VARIABLE
+from vlgraft.reports import DEFER_SUMMARY_VARIABLE, RECORD
 
 RAN, RESTORED, UP_TO_DATE = "ran", "restored from the cache", "up to date"
-RECORD = "record"
 _one_at_a_time = threading.Lock()  # A sweep's threads each make trials.
 
 

@@ -36,6 +36,10 @@ class Design(Section):
         return (self.projector_depth, self.pixel_shuffle, self.patch_positions) == (2, 1, "none")
 
     @property
+    def is_stock(self) -> bool:
+        return self.has_stock_projector and not self.soft_prompts
+
+    @property
     def num_prompt_tokens(self) -> int:
         return self.soft_prompt_length if self.soft_prompts else 0
 

@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 from ruamel.yaml import YAML, YAMLError
 
 from vlgraft.config.data import ONE, SEVERAL, SourceSettings
+from vlgraft.config.evaluation import NamedSet
 from vlgraft.config.schema import Settings
 from vlgraft.config.section import Section
 from vlgraft.errors import UserError
@@ -27,6 +28,8 @@ PATH_KEYS = (
     ".init_from",
     "model.tokenizer",
     ".hostfile",
+    "baseline.model",
+    "benchmarks.include",
 )
 
 
@@ -198,5 +201,7 @@ def _unknown_key(key: str) -> str:
 def _keys_under(parent: str) -> list[str]:
     if parent.rpartition(".")[2].isdigit():  # An entry in a list of sources.
         return list(SourceSettings.model_fields)
+    if parent.rpartition(".")[0] == "evaluate.sets":
+        return list(NamedSet.model_fields)
     split_keys = (key.rpartition(".") for key, _ in fields())
     return [name for section, _, name in split_keys if section == parent]

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from vlgraft.config.data import DataSettings
+from vlgraft.config.data import SPLITS, DataSettings, SourceOptions, SourceSettings
+from vlgraft.config.evaluation import SET_PREFIX, EvaluateSettings, split_of
 from vlgraft.config.hardware import Hardware
 from vlgraft.config.model import ModelSettings
 from vlgraft.config.section import Section
@@ -12,10 +13,6 @@ from vlgraft.config.training import FinetuneSettings, Part, TrainSettings
 
 VISION_PARTS = {"projector", "encoder"}
 WITHIN_LANGUAGE = {"embeddings", "head", "norms"}
-
-
-class EvaluateSettings(Section):
-    max_new_tokens: int = Field(256, ge=1, description="Longest answer to generate")
 
 
 class RegistrySettings(Section):
@@ -45,6 +42,22 @@ class Settings(Section):
     @property
     def training_stages(self) -> list[str]:
         return ["pretrain", "finetune"] if self.data.pretrain.source else ["finetune"]
+
+    @property
+    def harness(self) -> str:
+        """The package that runs public benchmarks."""
+        return "lmms-eval" if self.model.vision else "lm-eval"
+
+    @property
+    def splits(self) -> list[str]:
+        """Those of `data`, and then one for each named test set."""
+        return [*SPLITS, *map(split_of, self.evaluate.sets or ())]
+
+    def sources(self, split: str) -> list[SourceSettings]:
+        if split in SPLITS:
+            return self.data.sources(split)
+        named = (self.evaluate.sets or {})[split.removeprefix(SET_PREFIX)]
+        return [SourceSettings(**named.model_dump(include=set(SourceOptions.model_fields)))]
 
     def parts(self, stage: str) -> list[Part]:
         if chosen := getattr(self, stage).parts:
@@ -111,6 +124,9 @@ class Settings(Section):
             ),
             "model.soft_prompts and soft_prompts in finetune.parts need each other": (
                 bool(model.soft_prompts) != ("soft_prompts" in last)
+            ),
+            "lm-eval cannot run soft prompts, so evaluate.benchmarks.tasks must be empty": (
+                model.soft_prompts and not model.vision and self.evaluate.benchmarks.tasks
             ),
             "soft prompts train in finetune only": "soft_prompts" in self.parts("pretrain"),
             "finetune.prompt_loss needs two or more model.soft_prompts": (

@@ -43,6 +43,7 @@ class Summary(msgspec.Struct):
     stamp: str  # Of the files and the code that the catalog was made from.
     formats: dict[str, int] = {}  # How many rows have each.
     remarks: list[Remark] = []
+    columns: list[str] = []  # Those that scores can be broken down by.
     sample: list[int] | None = None  # The rows that a limit kept.
 
 

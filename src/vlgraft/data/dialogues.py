@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+import msgspec
+
 from vlgraft.data.chat import ChatTemplate
 from vlgraft.data.image_lines import with_image_lines
 from vlgraft.data.literal import BREAK, LiteralTokenizer
@@ -115,7 +117,9 @@ class DialogueEncoder:
         arrays, origin = [array("i", sequence) for sequence in sequences], dialogue.origin
         sizes, opening = (sum(lengths), max(lengths)), dialogue.turns[0]
         persona = opening.text if opening.role == "system" else ""
-        return Row(origin.index, arrays, answers, images[:num_images], *sizes, persona), is_cut
+        record = msgspec.msgpack.encode(dialogue) if with_texts else b""
+        row = Row(origin.index, arrays, answers, images[:num_images], *sizes, persona, record)
+        return row, is_cut
 
     def without_padding(self, answer: str) -> str:
         """Less what the template writes around every answer."""

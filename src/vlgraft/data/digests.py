@@ -35,7 +35,9 @@ def combined_digest(digests: Iterable[str]) -> str:
 
 
 def code_digest(package: Path) -> str:
-    return combined_digest(map(file_digest, sorted(package.rglob("*.py"))))
+    return combined_digest(
+        map(file_digest, sorted([*package.rglob("*.py"), *package.rglob("*.j2")]))
+    )
 
 
 def file_version(path: str) -> str:

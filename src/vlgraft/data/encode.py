@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from vlgraft.config.data import DataSettings
 from vlgraft.config.pretrained import BaseModels, context_length
@@ -21,6 +22,7 @@ from vlgraft.data.records import (
     Record,
     Rejection,
     TokenPassage,
+    Turn,
     UnusableRow,
 )
 from vlgraft.data.rows import IMAGE, Row
@@ -99,6 +101,17 @@ class RowEncoder:
             except UnusableRow as error:
                 results.append(Encoded(record.origin, str(error)))
         return results
+
+    def answer_row(
+        self, turns: Sequence[Turn], images: Sequence[ImageFile], answer: str = "", tools: str = ""
+    ) -> Row:
+        """A row whose only targets are `answer`, after those turns. Raises `UnusableRow`."""
+        said = (*(replace(x, is_answer=False) for x in turns), Turn("assistant", (answer,), True))
+        dialogue = Dialogue(Origin(0, "", 0), said, tuple(image.path for image in images), tools)
+        result = self.encode_all([(dialogue, images)], with_texts=False)[0].result
+        if not isinstance(result, Row):
+            raise UnusableRow(result)
+        return result
 
     def decode(self, ids: Sequence[int]) -> str:
         image_id = self._tokenizer.convert_tokens_to_ids(IMAGE_PLACEHOLDER)

@@ -25,10 +25,14 @@ UPRIGHT = {
 def load_image(path: str | PathLike[str] | BinaryIO) -> Image.Image:
     """The upright RGB image that training and inference both use. Transparency shows white."""
     with _open(path) as file:
-        file.load()
-        # Pillow's `exif_transpose` also rewrites the other tags, and fails on a damaged one.
-        turn = UPRIGHT.get(file.getexif().get(ExifTags.Base.Orientation, 1))
-        image = file.copy() if turn is None else file.transpose(turn)
+        return as_shown(file)
+
+
+def as_shown(file: Image.Image) -> Image.Image:
+    file.load()
+    # Pillow's `exif_transpose` also rewrites the other tags, and fails on a damaged one.
+    turn = UPRIGHT.get(file.getexif().get(ExifTags.Base.Orientation, 1))
+    image = file.copy() if turn is None else file.transpose(turn)
     if image.mode.startswith("I;16") or (image.mode, file.format) == ("I", "PPM"):
         # Pillow would clip 16-bit grey at 255, which turns nearly everything white.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))

@@ -79,14 +79,20 @@ class PrefixTree:
         return packs + [self._idle_pack(shape)] * (wanted - len(packs))
 
     def _members(self, branches: np.ndarray, shape: PackShape) -> list[list[int]]:
-        members: list[list[int]] = []
-        size = 0
-        for index in branches.tolist():
-            size += self._added[index]
-            if not members or not shape.shared or size > shape.length:
-                members.append([])
-                size = len(self._branches[index].inputs)
-            members[-1].append(index)
+        """The branches of each pack."""
+        members, start, totals = [], 0, np.cumsum(self._added[branches])
+        shared = self._shared[branches]
+        while start < len(branches):
+            room = (
+                shape.length - len(self._branches[branches[start]].inputs) if shape.shared else -1
+            )
+            end = max(start + 1, int(np.searchsorted(totals, totals[start] + room, "right")))
+            if end < len(branches) and not shape.padded:
+                # The next pack repeats what its first branch shares, so cut between two images.
+                first = max(start + 1, (start + end) // 2)
+                end -= int(shared[first : end + 1][::-1].argmin())
+            members.append(branches[start:end].tolist())
+            start = end
         return members
 
     def _idle_pack(self, shape: PackShape) -> Pack:

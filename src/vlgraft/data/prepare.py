@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from vlgraft.config.evaluation import is_for_testing
 from vlgraft.config.schema import Settings
 from vlgraft.data.encode import RowEncoder
 from vlgraft.data.records import Origin
@@ -14,6 +15,8 @@ from vlgraft.data.split import held_out_subjects
 from vlgraft.data.tally import SEEN_IN_TRAINING, Tally, check_rejections
 from vlgraft.data.tokenizing import tokenize
 from vlgraft.errors import UserError
+
+NO_SUBJECTS = np.array([], bytes)
 
 
 def prepare_split(
@@ -29,18 +32,20 @@ def prepare_split(
     `tally` is filled in even if this fails, when its list of rejections matters most.
     """
     is_held_out = not settings.data.sources("test")
-    sources = read("finetune" if split == "test" and is_held_out else split)
-    test_subjects = trained_images = np.array([], bytes)
+    is_testing, is_taken = is_for_testing(split), split == "test" and is_held_out
+    sources = read("finetune" if is_taken else split)
+    test_subjects = trained_images = NO_SUBJECTS
     if is_held_out:
         test_subjects = held_out_subjects(read("finetune"), settings.data.holdout, settings.seed)
-    elif split == "test":
+    if is_testing and not is_taken:
         training = [*read("pretrain"), *read("finetune")]
         trained_images = np.concatenate([source.image_subjects() for source in training])
+        trained_images, test_subjects = np.setdiff1d(trained_images, test_subjects), NO_SUBJECTS
 
     with writing_rows(folder) as writer:
         for number, source in enumerate(sources):
             is_test = source.is_about(test_subjects)
-            if split == "test" and is_held_out:  # The fine-tuning split accounts for the source.
+            if is_taken:  # The fine-tuning split accounts for the source.
                 chosen, weight = is_test, None
             else:
                 chosen, weight = source.catalog.in_sample & ~is_test, source.settings.weight
@@ -48,16 +53,14 @@ def prepare_split(
                 tally.notes += source.catalog.summary.remarks
             seen = set(source.catalog.rows[source.is_about(trained_images)].tolist())
             num_rejected = len(tally.rejections)
-            on_all_text = split != "test" and source.settings.loss_on == "all"
-            results = tokenize(
-                source, chosen, encoder, settings, tally, split == "test", on_all_text
-            )
+            on_all_text = not is_testing and source.settings.loss_on == "all"
+            results = tokenize(source, chosen, encoder, settings, tally, is_testing, on_all_text)
             writer.write(_rows(results, seen, tally), number, weight)
             rejections, share = tally.rejections[num_rejected:], settings.data.max_rejected
             check_rejections(rejections, source.num_rows, source.name, share)
 
         names = ", ".join(source.name for source in sources)
-        if is_held_out and not len(test_subjects) and split != "pretrain":
+        if is_held_out and not len(test_subjects) and split in ("finetune", "test"):
             raise UserError(
                 f"No test rows can be held out from {names}: its usable rows all share an image, "
                 "a question or a passage. Add more, or set data.test.source."

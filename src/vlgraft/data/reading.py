@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from vlgraft.config.data import SourceSettings
+from vlgraft.config.evaluation import is_for_testing, settings_key
 from vlgraft.config.schema import Settings
 from vlgraft.data.catalog import Catalog, Summary, write_catalog
 from vlgraft.data.digests import UNREADABLE, DigestCache, code_digest, combined_digest, file_version
@@ -46,9 +47,9 @@ class SourceReader:
         """Looks at every file and image, and reads only those that it has not read before."""
         folder = settings.images
         if folder and not is_remote(folder) and not Path(folder).expanduser().is_dir():
-            raise UserError(f"data.{split}.images: {folder} is not a folder.")
+            raise UserError(f"{settings_key(split)}.images: {folder} is not a folder.")
         store, path = Store(self._cache), self._catalog_path(split, settings)
-        splits = ["test", "validation"] if split == "test" else ["train"]
+        splits = ["test", "validation"] if is_for_testing(split) else ["train"]
         splits = [settings.split] if settings.split else splits
         listing = store.find(settings.source, settings.subset, splits)
         entries, remarks = choose_files(listing, splits)
@@ -68,7 +69,7 @@ class SourceReader:
             catalog = Catalog(path)
         if not len(catalog.rows):
             within = f" in a fraction of {settings.fraction}" if settings.fraction < 1 else ""
-            raise UserError(f"data.{split}.source: {settings.source} has no rows{within}.")
+            raise UserError(f"{settings_key(split)}.source: {settings.source} has no rows{within}.")
 
         local = [entry.file for entry in entries if not is_remote(entry.file.location)]
         images, versions = self._images(catalog, store)
@@ -93,7 +94,7 @@ class SourceReader:
     def _catalog_path(self, split: str, settings: SourceSettings) -> Path:
         is_sampled = settings.limit or settings.fraction < 1
         options = settings.model_dump(exclude={"weight", "loss_on"})
-        key = [options, split == "test", self._settings.seed if is_sampled else None]
+        key = [options, is_for_testing(split), self._settings.seed if is_sampled else None]
         return cache_path(self._cache / "catalogs", json.dumps(key, sort_keys=True).encode())
 
     def _images(self, catalog: Catalog, store: Store) -> tuple[list[ImageFile], dict[str, str]]:
@@ -148,7 +149,7 @@ def _check_images(split: str, settings: SourceSettings, images: list[ImageFile])
     if reasons == {UNREADABLE + NO_SUCH_FILE}:
         raise UserError(
             f"None of the images in {settings.source} exist, starting with {sampled[0].path}. "
-            f"Set data.{split}.images to the folder that their paths start from."
+            f"Set {settings_key(split)}.images to the folder that their paths start from."
         )
     if reasons == {UNREADABLE + URLS_ARE_OFF}:
         raise UserError(

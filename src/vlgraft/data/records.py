@@ -17,6 +17,7 @@ class Origin(Compact, frozen=True):
     index: int  # The row's place in the whole source, counted from 0.
     file: str
     row: int  # Its place in that file.
+    columns: tuple[tuple[str, str], ...] = ()  # Names and values, to break scores down by.
 
 
 class Turn(Compact, frozen=True):

@@ -43,6 +43,7 @@ class Row(Compact, frozen=True):
     num_tokens: int  # Over all sequences, with each image at its full length.
     longest_sequence: int
     persona: str = ""  # Its system message.
+    record: bytes = b""  # Of a test row: its `Dialogue` or, if it has none, its `Origin`.
 
     @property
     def num_targets(self) -> int:
@@ -63,6 +64,7 @@ SCHEMA = pa.schema(
         "num_tokens": pa.int32(),
         "longest_sequence": pa.int32(),
         "persona": pa.string(),
+        "record": pa.binary(),
         "image_group": pa.uint64(),  # The same for rows that show the same images.
         "source": pa.int32(),  # Its place in the split's list of sources.
         "weight": pa.float32(),  # Of that source. 0 if the split has no weights.

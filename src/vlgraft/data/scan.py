@@ -13,6 +13,7 @@ from vlgraft.config.data import SourceSettings
 from vlgraft.console import progress
 from vlgraft.data.catalog import Chunk, Summary
 from vlgraft.data.formats.columns import Columns, plain_name
+from vlgraft.data.formats.labels import row_labels
 from vlgraft.data.formats.rows import RowParser
 from vlgraft.data.formats.values import DECODER
 from vlgraft.data.passages import CHARACTERS
@@ -49,6 +50,7 @@ class Parsed(NamedTuple):
     chunk: Chunk
     formats: Counter[str]
     columns: set[str]
+    labelled: set[str]  # The columns that hold labels.
 
 
 class Scan:
@@ -69,11 +71,13 @@ class Scan:
         """Also fills in the summary."""
         if not self._streamed:
             self._store.download_all([entry.file for entry in self._entries])
-        formats, columns = Counter[str](), set[str]()
+        formats, columns, labelled = Counter[str](), set[str](), set[str]()
         for parsed in in_workers(self._parse, _batched(self._items(summary)), num_workers):
             formats += parsed.formats
             columns |= parsed.columns
+            labelled |= parsed.labelled
             yield parsed.chunk
+        summary.columns = sorted(labelled)
         summary.formats = dict(formats.most_common())
         summary.sample = self._sampler.reservoir if self._settings.limit else None
         for purpose, name in self._columns.mapped.items():
@@ -139,13 +143,16 @@ class Scan:
                 if isinstance(fields, UnusableRow):
                     raise fields
                 columns.update(fields if isinstance(fields, dict) else ())
+                if labels := row_labels(fields):
+                    origin = Origin(origin.index, origin.file, origin.row, labels)
                 name, parsed = self._parser.parse(fields, origin, folder)
             except UnusableRow as error:
                 records.append(Rejection(origin, str(error).encode(errors="replace").decode()))
             else:
                 records += parsed
                 formats[f"{name} in {container}"] += 1
-        return Parsed(Chunk.of(records), formats, set(map(plain_name, columns)))
+        labelled = {name for each in records for name, _ in each.origin.columns}
+        return Parsed(Chunk.of(records), formats, set(map(plain_name, columns)), labelled)
 
 
 def _in_turns(files: Iterator[Iterator[Any]], width: int) -> Generator[Any, None, None]:

@@ -19,7 +19,7 @@ def plan_dataset(dataset: Any, settings: TrainSettings, seed: int) -> list[np.nd
     rows = np.setdiff1d(np.arange(len(dataset)), validation_rows(dataset, settings, seed))
     if settings.subset < 1:
         count = math.ceil(settings.subset * len(rows))
-        rows = np.sort(rows[_first_groups(_linked_by_images(dataset)[rows], count, [seed, 1])])
+        rows = np.sort(rows[_first_groups(linked_by_images(dataset)[rows], count, [seed, 1])])
     names = ("image_group", "num_tokens", "source", "weight")
     groups, num_tokens, sources, weights = (dataset.data[x].to_numpy()[rows] for x in names)
     # Numbered as they first appear, so that a source's groups are neighbours.
@@ -36,7 +36,7 @@ def validation_rows(dataset: Any, settings: TrainSettings, seed: int) -> np.ndar
     """At least as many as the settings ask for, with all the rows of each image among them."""
     if not settings.validation.rows:
         return np.zeros(0, int)
-    rows = _first_groups(_linked_by_images(dataset), settings.validation.rows, seed)
+    rows = _first_groups(linked_by_images(dataset), settings.validation.rows, seed)
     if len(rows) > len(dataset) / 2:
         raise UserError(f"validation.rows would take over half of the {len(dataset):,} rows.")
     return rows
@@ -50,7 +50,7 @@ def _first_groups(groups: np.ndarray, count: int, seed: Any) -> np.ndarray:
     return order[turns[order] <= turns[order[:count][-1]]]
 
 
-def _linked_by_images(dataset: Any) -> np.ndarray:
+def linked_by_images(dataset: Any) -> np.ndarray:
     """A number for each row. Rows that share even one of their images have the same."""
     _, groups = np.unique(dataset.data["image_group"].to_numpy(), return_inverse=True)
     images = dataset.data["images"]

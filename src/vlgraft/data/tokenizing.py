@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from vlgraft.config.schema import Settings
 from vlgraft.console import progress
@@ -38,7 +40,8 @@ def tokenize(
         if ids:
             passages = (each.result for each in run)
             cut = windows(passages, origin.index, encoder.max_length, settings.data.overlap)  # type: ignore[arg-type]
-            yield from ((origin, tally.add(row)) for row in cut)
+            record = msgspec.msgpack.encode(origin) if with_texts else b""
+            yield from ((origin, tally.add(replace(row, record=record))) for row in cut)
             continue
         for each in run:
             if isinstance(result := each.result, Row):

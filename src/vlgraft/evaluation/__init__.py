@@ -1,1 +1,1 @@
-"""Scores the exported model on the test split."""
+"""Scores the merged model on the test sets, and reports on it."""

@@ -7,7 +7,8 @@ the tree and cut down to a token's ancestors, so no architecture needs code here
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,36 +17,62 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from vlgraft.data.runs import attention_runs
 from vlgraft.model.compare import agree
 from vlgraft.model.device import computing_in
 from vlgraft.model.sharding import runnable
 
 TREE_ATTENTION = "vlgraft_tree"
 
+# Is shown each layer's keys and then its values, as [copies, key heads, tokens, head width].
+Observer = Callable[[Tensor], None]
+
 
 class Tree(NamedTuple):
     positions: Tensor  # [tokens]
     visible_until: Tensor  # [tokens]
     block_sparse: bool = False
+    observe: Observer | None = None  # Of a tree that is not block-sparse.
 
+
+@dataclass(frozen=True)
+class Blocks:
+    """Stands in for a mask. Each run of queries attends to keys of its own."""
+
+    masks: list[Tensor]  # [rows or 1, 1, queries, keys] for each run, to add to the scores.
+    # From a layer's new keys, and then its new values, to those of all the runs end to end.
+    gather: Callable[[Tensor], Tensor]
+
+
+MaskFunction = Callable[..., Tensor]  # The model's own: (row, head, query depth, key depth).
+MaskBuilder = Callable[[MaskFunction, torch.dtype], Blocks | BlockMask]
 
 # The mask interface has no way to pass arguments through the model.
-_current_tree: ContextVar[Tree] = ContextVar("tree")
+_current_builder: ContextVar[MaskBuilder] = ContextVar("mask builder")
 
 
 def hidden_states(decoder: Any, embeddings: Tensor, tree: Tree) -> Tensor:
     """[copies, tokens, width] -> the same. The copies of a pack share its tree."""
-    token = _current_tree.set(tree)
+    positions = tree.positions.expand(len(embeddings), -1)
+    return run_decoder(decoder, embeddings, positions, partial(_tree_mask, tree))
+
+
+def run_decoder(decoder: Any, embeddings: Tensor, positions: Tensor, mask: MaskBuilder) -> Tensor:
+    token = _current_builder.set(mask)
     try:
         return decoder(
             inputs_embeds=embeddings,
-            position_ids=tree.positions.expand(len(embeddings), -1),
+            position_ids=positions,
             # Without a mask, transformers guesses at document boundaries from the positions.
-            attention_mask=tree.positions.new_ones(embeddings.shape[:2]),
+            attention_mask=torch.ones_like(positions),
             use_cache=False,
         )[0]
     finally:
-        _current_tree.reset(token)
+        _current_builder.reset(token)
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(visible, 0.0, -torch.inf).to(dtype)
 
 
 def enable_tree_attention(decoder: Any, max_length: int, dtype: torch.dtype) -> bool:
@@ -53,7 +80,7 @@ def enable_tree_attention(decoder: Any, max_length: int, dtype: torch.dtype) -> 
     AttentionInterface.register(TREE_ATTENTION, _attend)
     AttentionMaskInterface.register(TREE_ATTENTION, _build_mask)
     original = decoder.config._attn_implementation
-    with suppress(NotImplementedError, TypeError, ValueError), runnable(decoder):
+    with suppress(AttributeError, NotImplementedError, TypeError, ValueError), runnable(decoder):
         decoder.set_attn_implementation(TREE_ATTENTION)
         is_switched = decoder.config._attn_implementation == TREE_ATTENTION
         with computing_in(dtype, decoder.device):
@@ -88,10 +115,12 @@ def _packs_exactly(decoder: Any, max_length: int, dtype: torch.dtype) -> bool:
     return not influence[4:8].any() and agree(packed.detach(), alone, dtype)
 
 
-def _build_mask(
-    mask_function: Callable[..., Tensor], dtype: torch.dtype, **_: Any
-) -> Tensor | BlockMask:
-    positions, visible_until, block_sparse = _current_tree.get()
+def _build_mask(mask_function: MaskFunction, dtype: torch.dtype, **_: Any) -> Blocks | BlockMask:
+    return _current_builder.get()(mask_function, dtype)
+
+
+def _tree_mask(tree: Tree, mask_function: MaskFunction, dtype: torch.dtype) -> Blocks | BlockMask:
+    positions, visible_until, block_sparse, observe = tree
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         is_ancestor = (key <= query) & (query < visible_until[key])
@@ -101,8 +130,19 @@ def _build_mask(
     if block_sparse:
         return _compiled_block_mask()(sees, None, None, length, length, device=device)
     slots = torch.arange(length, device=device)
-    visible = sees(slots[0], slots[0], slots[:, None], slots[None])
-    return torch.where(visible, 0.0, -torch.inf).to(dtype)[None, None]
+    runs = [(slots, slots)]  # On a GPU, each further kernel costs more than it would save.
+    if device.type == "cpu":
+        found = attention_runs(positions.numpy(), visible_until.numpy())
+        runs = [(slots[queries], torch.from_numpy(keys)) for queries, keys in found]
+    zero, key_slots = slots[0], torch.cat([keys for _, keys in runs])
+
+    def gather(states: Tensor) -> Tensor:
+        if observe:
+            observe(states)
+        return states if len(key_slots) == length else states.index_select(2, key_slots)
+
+    visible = (sees(zero, zero, queries[:, None], keys[None]) for queries, keys in runs)
+    return Blocks([additive(each, dtype)[None, None] for each in visible], gather)
 
 
 @cache
@@ -116,7 +156,7 @@ def _attend(
     query: Tensor,  # [copies, heads, tokens, head width]
     key: Tensor,  # [copies, key heads, tokens, head width]
     value: Tensor,
-    attention_mask: Tensor | BlockMask,
+    attention_mask: Blocks | BlockMask,
     scaling: float | None = None,
     softcap: float | None = None,
     **extras: Any,
@@ -135,13 +175,31 @@ def _attend(
         output = flex_attention(
             query, key, value, cap if softcap else None, attention_mask, scale, enable_gqa=True
         )
-    else:
-        # With a mask, SDPA's fast CUDA kernels do not take grouped keys.
-        groups = query.shape[1] // key.shape[1]
+        return output.transpose(1, 2).contiguous(), None
+    masks, gather = attention_mask.masks, attention_mask.gather
+    queries = query.split([mask.shape[2] for mask in masks], 2)
+    keys, values = (gather(x).split([mask.shape[3] for mask in masks], 2) for x in (key, value))
+    runs = zip(queries, keys, values, masks, strict=True)
+    outputs = [_attend_densely(*run, scale, cap if softcap else None) for run in runs]
+    return torch.cat([each.transpose(1, 2) for each in outputs], 1), None
+
+
+def _attend_densely(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    scale: float,
+    cap: Callable[[Tensor], Tensor] | None,
+) -> Tensor:
+    shape = *query.shape[:3], value.shape[3]
+    if query.shape[2] == 1:  # The heads that share keys become queries, so keys are read once.
+        query = query.reshape(len(query), key.shape[1], -1, query.shape[3])
+    # With a mask, SDPA's fast CUDA kernels do not take grouped keys.
+    if (groups := query.shape[1] // key.shape[1]) > 1 and (cap or query.is_cuda):
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-        if softcap:
-            scores = cap(query @ key.mT * scale) + attention_mask
-            output = scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
-        else:
-            output = F.scaled_dot_product_attention(query, key, value, attention_mask, scale=scale)
-    return output.transpose(1, 2).contiguous(), None
+    if cap:
+        weights = (cap(query @ key.mT * scale) + mask).softmax(-1, dtype=torch.float32)
+        return (weights.to(value.dtype) @ value).reshape(shape)
+    options: Any = {"scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
+    return F.scaled_dot_product_attention(query, key, value, mask, **options).reshape(shape)

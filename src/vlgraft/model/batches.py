@@ -1,7 +1,8 @@
 """Turns planned steps into this rank's packs and features, reading one step ahead."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,25 +30,26 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Loader:
-    dataset: Dataset
+    dataset: Dataset | None  # None if it is only handed rows.
     shape: PackShape
     store: Features
     rank: int = 0
     num_ranks: int = 1
 
     def batches(self, steps: Sequence[np.ndarray]) -> Generator[Batch, None, None]:
-        def read(step: np.ndarray) -> tuple[list[Row], list[Pack], Fetched]:
-            return self._fetch(read_rows(self.dataset, step))
+        with closing(self.batches_of(read_rows(self.dataset, step) for step in steps)) as batches:
+            for batch, step in zip(batches, steps, strict=True):
+                yield batch._replace(indices=step)
 
-        if not len(steps):
-            return
+    def batches_of(self, steps: Iterator[list[Row]]) -> Generator[Batch, None, None]:
+        def read() -> tuple[list[Row], list[Pack], Fetched] | None:
+            return self._fetch(rows) if (rows := next(steps, None)) else None
+
         with ThreadPoolExecutor(1) as reader:
-            upcoming = reader.submit(read, steps[0])
-            for index in range(1, len(steps) + 1):
-                fetched = upcoming.result()
-                if index < len(steps):
-                    upcoming = reader.submit(read, steps[index])
-                yield self._encode(*fetched)._replace(indices=steps[index - 1])
+            upcoming = reader.submit(read)
+            while fetched := upcoming.result():
+                upcoming = reader.submit(read)
+                yield self._encode(*fetched)
 
     def batch(self, rows: list[Row]) -> Batch:
         return self._encode(*self._fetch(rows))

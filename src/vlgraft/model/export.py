@@ -11,7 +11,7 @@ from torch import Tensor
 from vlgraft.config.pretrained import context_length
 from vlgraft.data.encode import RowEncoder
 from vlgraft.data.packs import pack_rows
-from vlgraft.data.records import Dialogue, ImageFile, Origin, Turn
+from vlgraft.data.records import ImageFile, Turn
 from vlgraft.data.rows import Row
 from vlgraft.errors import UserError
 from vlgraft.model.bundle import load_bundle
@@ -72,10 +72,8 @@ def _trained_logits(graft: Graft, image: Image.Image) -> tuple[Row, Tensor]:
     num_prompt_tokens = graft.base_models.design.num_prompt_tokens
     max_length = context_length(graft.language.config, num_patches + 1024) - num_prompt_tokens
     images = [ImageFile("", "")] if encoder else []
-    turns = (Turn("user", ("",) * len(images) + (QUESTION,)), Turn("assistant", (ANSWER,), True))
-    row_encoder = RowEncoder(graft.tokenizer, num_patches, max_length)
-    row = row_encoder.encode_all([(Dialogue(Origin(0, "", 0), turns), images)])[0].result
-    assert isinstance(row, Row), row
+    turns = [Turn("user", ("",) * len(images) + (QUESTION,))]
+    row = RowEncoder(graft.tokenizer, num_patches, max_length).answer_row(turns, images, ANSWER)
     model = graft.packed(row.num_tokens + num_prompt_tokens)
     (pack,) = pack_rows([row], num_patches, model.dense_shape())
     features = encoder.encode([encoder.preprocess(image)])[0] if encoder else torch.empty(0)

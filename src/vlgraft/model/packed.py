@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from vlgraft.data.packs import Pack, PackShape
 from vlgraft.errors import UserError
-from vlgraft.model.attention import Tree, enable_tree_attention, hidden_states
+from vlgraft.model.attention import Observer, Tree, enable_tree_attention, hidden_states
 from vlgraft.model.device import computing_in
 from vlgraft.model.head import Head
 from vlgraft.model.loss import target_losses
@@ -103,21 +103,28 @@ class PackedModel(nn.Module):
         return PackShape(length, shared=self.shares_packs, prompt_length=self.prompt_length)
 
     def forward(self, pack: Pack, features: Tensor, pick: Pick | None = None) -> Losses:
-        return Losses(self._summed_losses(pack, self.target_states(pack, features), pick))
+        return Losses(self.summed_losses(pack, self.target_states(pack, features), pick))
 
-    def target_states(self, pack: Pack, features: Tensor) -> Tensor:
+    def target_states(
+        self, pack: Pack, features: Tensor, observe: Observer | None = None
+    ) -> Tensor:
         """[image slots, vision width], or with an encoder the pixels -> [targets, width]"""
-        return self._all_states(pack, features)[0]
+        return self._all_states(pack, features, observe)[0]
 
-    def _summed_losses(self, pack: Pack, states: Tensor, pick: Pick | None = None) -> Tensor:
+    def chosen_copies(self, pack: Pack) -> Tensor:
+        """For each row, the copy of the pack that `target_states` reads."""
+        return torch.zeros(pack.num_rows, dtype=torch.long, device=self.decoder.device)
+
+    def summed_losses(self, pack: Pack, states: Tensor, pick: Pick | None = None) -> Tensor:
         targets = pick(pack, states, self.head) if pick else self._tensor(pack.target_ids)
         losses = target_losses(states, self.head, targets, self.compiled, self.dtype)
         return losses.new_zeros(pack.num_rows).index_add(0, self._tensor(pack.target_rows), losses)
 
-    def _all_states(self, pack: Pack, features: Tensor) -> Tensor:
+    def _all_states(self, pack: Pack, features: Tensor, observe: Observer | None = None) -> Tensor:
         """[copies, targets, width]"""
         embeddings = self.decoder.get_input_embeddings()(self._tensor(pack.token_ids))
-        tree = Tree(self._tensor(pack.positions), self._tensor(pack.visible_until), self.compiled)
+        positions, visible_until = map(self._tensor, (pack.positions, pack.visible_until))
+        tree = Tree(positions, visible_until, self.compiled, observe)
         with computing_in(self.dtype, embeddings.device):
             if self.encoder:
                 features = self.encoder.run(features).flatten(0, 1)[: len(pack.image_slots)]

@@ -9,6 +9,7 @@ from torch import Tensor
 from vlgraft.config.methods import PromptLoss
 from vlgraft.data.exchanges import Exchanges
 from vlgraft.data.packs import Pack
+from vlgraft.model.attention import Observer
 from vlgraft.model.packed import Losses, PackedModel, Pick
 from vlgraft.model.portable import SoftPrompts
 
@@ -28,18 +29,23 @@ class PromptedPackedModel(PackedModel):
         extra: Tensor | float = 0.0
         if self.is_learning and self.num_copies > 1:
             scores, states = self._scores(exchanges), self._all_states(pack, features)
-            each = torch.stack([self._summed_losses(pack, copy) for copy in states], dim=1)
+            each = torch.stack([self.summed_losses(pack, copy) for copy in states], dim=1)
             losses, extra = each.mean(1), self._extra_terms(pack, exchanges, states, scores, each)
         else:
-            losses = self._summed_losses(pack, self.target_states(pack, features), pick)
+            losses = self.summed_losses(pack, self.target_states(pack, features), pick)
         owners = self._tensor(exchanges.owners)
         return Losses(losses.new_zeros(exchanges.num_owners).index_add(0, owners, losses), extra)
 
-    def target_states(self, pack: Pack, features: Tensor) -> Tensor:
-        assert pack.exchanges
-        chosen = self._scores(pack.exchanges).argmax(1)[self._tensor(pack.target_rows)]
-        states = self._all_states(pack, features)
+    def target_states(
+        self, pack: Pack, features: Tensor, observe: Observer | None = None
+    ) -> Tensor:
+        chosen = self.chosen_copies(pack)[self._tensor(pack.target_rows)]
+        states = self._all_states(pack, features, observe)
         return states[chosen, torch.arange(len(chosen), device=chosen.device)]
+
+    def chosen_copies(self, pack: Pack) -> Tensor:
+        assert pack.exchanges
+        return self._scores(pack.exchanges).argmax(1)
 
     def _copies(self, embeddings: Tensor, positions: Tensor) -> Tensor:
         prompts = self.vectors[:, positions.clamp(max=self.prompt_length - 1)].to(embeddings.dtype)
@@ -63,7 +69,7 @@ class PromptedPackedModel(PackedModel):
 
         # The head is linear, so a blend of states gives that blend of logits.
         blend = (scores[owners].T[..., None] * states).sum(0)
-        fusion = self._summed_losses(pack, blend).sum() / int(exchanges.num_targets.sum())
+        fusion = self.summed_losses(pack, blend).sum() / int(exchanges.num_targets.sum())
 
         terms = settings.selective_weight * selection + fusion
         if settings.contrastive_weight and len(scores) > 1:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from vlgraft.data.template import end_token_id
 from vlgraft.model import portable
@@ -26,7 +26,7 @@ def save_export(graft: Graft, folder: Path) -> None:
     hide_weight_bars()
     base = folder / portable.BASE if _save_extras(graft, folder) else folder
     model = graft.language if graft.is_text_only else as_llava(graft)
-    model.generation_config = _generation_config(graft)
+    model.generation_config = greedy_config(graft)
     model.save_pretrained(base)
     (graft.tokenizer if graft.is_text_only else llava_processor(graft)).save_pretrained(base)
     for weights in folder.rglob("*.safetensors"):  # Written for their owner only, unlike the rest.
@@ -39,6 +39,11 @@ def load_export(
     hide_weight_bars()
     model, processor, soft_prompts = portable.load_parts(folder, trust_remote_code)
     return portable.Export(model.to(device), processor, soft_prompts and soft_prompts.to(device))
+
+
+def exported_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
+    base = folder / portable.BASE if (folder / portable.EXTRAS).exists() else folder
+    return AutoTokenizer.from_pretrained(base, trust_remote_code=trust_remote_code)
 
 
 def projector_of(llava: Any) -> Any:
@@ -75,7 +80,7 @@ def _save_extras(graft: Graft, folder: Path) -> bool:
     return bool(parts)
 
 
-def _generation_config(graft: Graft) -> Any:
+def greedy_config(graft: Graft) -> Any:
     """Greedy, as `evaluate` scores it. The base model's sampling settings are left behind."""
     tokenizer = graft.tokenizer
     inherited = graft.language.generation_config.eos_token_id

@@ -23,7 +23,7 @@ from vlgraft.sweep.study import Study
 from vlgraft.sweep.worker import Order
 from vlgraft.trials import WINNER, create_trial, trial_name
 
-AFTER_PREPARING = ["pretrain", "finetune", "export", "evaluate"]
+AFTER_PREPARING = ["pretrain", "finetune", "merge", "evaluate", "export"]
 # Is handed each trial's name, and the function that runs it.
 Wrapper = Callable[[str, Callable[[], None]], None]
 

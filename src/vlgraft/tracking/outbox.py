@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,10 @@ def outbox_folder() -> Path:
     return paths.home() / paths.MLFLOW_OUTBOX / xxhash.xxh3_64_hexdigest(address.encode())
 
 
+def milliseconds(seconds: float | None = None) -> int:
+    return int(1000 * (seconds or time.time()))
+
+
 class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder, self.key = folder, folder.name
@@ -32,6 +37,10 @@ class Journal:
         self.folder.mkdir(parents=True, exist_ok=True)
         with self._events.open("a") as file:
             file.write(f"\n{json.dumps(event)}\n")  # The first line break ends a torn line.
+
+    def close(self, status: str, is_final: bool = True) -> None:
+        """Unless it is final, the run may resume."""
+        self.append({"status": status, "time": milliseconds(), "is_final": is_final})
 
     def events(self, start: int = 0) -> list[tuple[dict[str, Any], int]]:
         """Each event from this offset on, with the offset that follows it."""

@@ -3,18 +3,18 @@
 import json
 import shutil
 import subprocess
-import time
 from pathlib import Path
 from typing import Any
 
 from vlgraft import paths
 from vlgraft.config.params import parse_yaml
 from vlgraft.config.schema import Settings
+from vlgraft.reports import read_report
 from vlgraft.tracking.attempt import current_attempt
 from vlgraft.tracking.outbox import open_journals
 from vlgraft.tracking.run import tracked_run
 
-REPORTED = ("pretrain", "finetune", "export", "evaluate")
+REPORTED = ("pretrain", "finetune", "merge", "evaluate", "export")
 RUN_KEY = "run_key"  # In a training stage's details, so that DVC restores it with the results.
 
 
@@ -23,17 +23,18 @@ def record_pipeline(settings: Settings, until: str, status: str, parent: str | N
     count = REPORTED.index(until) + 1 if until in REPORTED else 0
     stages = REPORTED[:count] if status == "FINISHED" else ()
     for journal in open_journals() if status != "FINISHED" else ():  # Their stages were killed.
-        journal.append({"status": status, "time": int(1000 * time.time()), "is_final": True})
+        journal.close(status)
     attempt, name = current_attempt(), paths.trial_name() or "pipeline"
     with tracked_run("pipeline", settings, name, attempt.key, parent or "", attempt.started) as run:
         run.status = status
         links = {}
         for stage in stages:
             prefix = "" if stage == "evaluate" else f"{stage}."
-            report = json.loads(paths.report(stage).read_text())
-            run.log_metrics({prefix + name: value for name, value in report.items()})
+            run.log_metrics({prefix + name: value for name, value in read_report(stage).items()})
             if (key := paths.details(stage) / RUN_KEY).exists():
                 links[f"{stage}_run_id"] = key.read_text()
+        if "evaluate" in stages:
+            run.log_file(paths.REPORT_PAGE)
         run.describe(_commit() | _output_hashes(), links, _datasets(settings))
 
 
@@ -60,5 +61,6 @@ def _datasets(settings: Settings) -> list[dict[str, Any]]:
     return [
         {"source": source.source, "digest": digest, "split": split}
         for split, own in digests.items()
-        for source, digest in zip(settings.data.sources(split), own, strict=False)
+        if split in settings.splits
+        for source, digest in zip(settings.sources(split), own, strict=False)
     ]

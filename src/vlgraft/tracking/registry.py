@@ -15,6 +15,7 @@ from vlgraft.config.schema import Settings
 from vlgraft.console import say
 from vlgraft.data.digests import DigestCache, combined_digest
 from vlgraft.errors import Outage
+from vlgraft.reports import read_report
 from vlgraft.tracking.outbox import tracking_uri
 
 ALIAS = "champion"
@@ -25,8 +26,9 @@ SIGNATURE = ModelSignature(
 
 
 def register_export(settings: Settings, name: str) -> None:
-    scores = json.loads(paths.report("evaluate").read_text())
-    files = sorted(str(path) for path in paths.EXPORT.rglob("*") if path.is_file())
+    scores = read_report("evaluate")
+    # Without the card, which changes with settings that leave the model as it is.
+    files = sorted(str(path) for path in paths.MERGED.rglob("*") if path.is_file())
     tags = {key: str(scores[key]) for key in ("exact_match", "bits_per_byte")}
     tags["export"] = combined_digest(DigestCache(paths.CACHE).of_files(files).values())
     tags["test_data"] = _test_digest(settings, scores)

@@ -2,15 +2,18 @@
 
 import functools
 import json
+import operator
 import os
 import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_ARTIFACTS
 
 from vlgraft import paths
 from vlgraft.config.params import fields
@@ -21,7 +24,7 @@ from vlgraft.data.storage.files import link_or_copy
 from vlgraft.errors import Stopped
 from vlgraft.tracking.attempt import current_attempt
 from vlgraft.tracking.delivery import PARENT_TAG, PARENTS, Courier
-from vlgraft.tracking.outbox import Journal, outbox_folder
+from vlgraft.tracking.outbox import Journal, milliseconds, outbox_folder
 from vlgraft.tracking.system import SystemMetrics
 
 LONGEST_PARAMETER = 6000  # MLflow's limit. `settings.json` has them whole.
@@ -40,7 +43,7 @@ class Run:
     ) -> None:
         if known := {name: float(value) for name, value in metrics.items() if value is not None}:
             known |= self._system.sample() if step and time.time() - (at or 0) < 60 else {}
-            self._journal.append({"metrics": known, "step": step, "time": _milliseconds(at)})
+            self._journal.append({"metrics": known, "step": step, "time": milliseconds(at)})
             self._courier.nudge()
 
     def has_step(self, step: int) -> bool:
@@ -63,6 +66,16 @@ class Run:
     def log_json(self, content: Mapping[str, Any], name: str) -> None:
         with self._parcel() as parcel:
             (parcel / name).write_text(json.dumps(_redacted(content), indent=2))
+
+    def log_table(self, rows: Sequence[Mapping[str, Any]], name: str) -> None:
+        """As MLflow's own `log_table` stores it. That one would append rows that are sent twice."""
+        columns = list(dict.fromkeys(key for row in rows for key in row))
+        table = {"columns": columns, "data": [list(map(row.get, columns)) for row in rows]}
+        with self._parcel() as parcel:
+            (parcel / name).write_text(json.dumps(table))
+        self.describe(
+            {MLFLOW_LOGGED_ARTIFACTS: json.dumps([{"path": name, "type": "table"}])}, {}, []
+        )
 
     def log_folder(self, folder: Path, name: str) -> None:
         if sum(path.stat().st_size for path in folder.rglob("*")) > LARGEST_FOLDER:
@@ -101,9 +114,7 @@ def tracked_run(
         "dvc_experiment": os.environ.get("DVC_EXP_NAME", ""),
     }
     details = {"tags": {tag: x for tag, x in tags.items() if x}, "workspace": str(Path.cwd())}
-    journal.append(
-        opening | details | {"params": _params(settings), "time": _milliseconds(started)}
-    )
+    journal.append(opening | details | {"params": _params(settings), "time": milliseconds(started)})
     if stage in PARENTS:
         paths.LAST_RUN.unlink(missing_ok=True)
     courier, status = Courier(), "FAILED"
@@ -118,13 +129,14 @@ def tracked_run(
     finally:
         with suppress(OSError):  # On a full disk, the stage's own error is the one to show.
             is_final = status == "FINISHED" or not key or stage == "pipeline"
-            journal.append({"status": status, "time": _milliseconds(), "is_final": is_final})
+            journal.close(status, is_final)
         courier.close()
 
 
 def _params(settings: Settings) -> dict[str, str]:
-    values = {key: functools.reduce(getattr, key.split("."), settings) for key, _ in fields()}
-    plain = {key: each for key, each in values.items() if not isinstance(each, Section)}
+    values = settings.model_dump()
+    keys = (key for key, field in fields() if not isinstance(field.default, Section))
+    plain = {key: functools.reduce(operator.getitem, key.split("."), values) for key in keys}
     return {key: str(_redacted(each))[:LONGEST_PARAMETER] for key, each in plain.items()}
 
 
@@ -136,7 +148,3 @@ def _redacted(value: Any) -> Any:
         key: "(hidden)" if isinstance(each, str) and SECRET_NAME.search(key) else _redacted(each)
         for key, each in value.items()
     }
-
-
-def _milliseconds(seconds: float | None = None) -> int:
-    return int(1000 * (seconds or time.time()))

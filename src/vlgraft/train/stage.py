@@ -15,6 +15,7 @@ from vlgraft.console import say
 from vlgraft.data.steps import plan_dataset
 from vlgraft.errors import UserError
 from vlgraft.reports import write_lines
+from vlgraft.serving import serving_targets
 from vlgraft.train.parts import graft_for_stage
 from vlgraft.train.progress import Progress
 from vlgraft.train.range_test import plot_range_test, range_test, suggested_rate
@@ -44,11 +45,9 @@ def training_for_stage(
     own = settings.training(stage)
     if "soft_prompts" in settings.parts(stage) and settings.model.soft_prompts > 1:
         _check_personas(dataset, settings.finetune.prompt_loss.contrastive_weight)
-    if not models.design.has_stock_projector or models.design.soft_prompts:
-        say(
-            "No stock model has this projector or these soft prompts, so `from_pretrained` will "
-            "not open the export. Load it with `vlgraft.load_model`, or the copy of that inside it."
-        )
+    if stage == settings.training_stages[0]:
+        targets = (f"\n  {name}: {answer}." for name, answer in serving_targets(models).items())
+        say(f"Where the export will run{''.join(targets)}")
     _check_length(stage, own, len(plan_dataset(dataset, own, settings.seed)))
     if own.lr == "auto":
         progress.range_test = progress.range_test or range_test(new_training, own)

@@ -56,6 +56,14 @@ def text_turn(role: Role, value: Any) -> Turn:
     return Turn(role, (text,), role == "assistant")
 
 
+def asking(prompt: str, num_images: int) -> Turn:
+    """A question at inference. With no images, any `<image>` in it is text."""
+    turns = [text_turn("user", prompt)]
+    if num_images:
+        place_images(turns, num_images)
+    return turns[0]
+
+
 def place_images(turns: list[Turn], num_images: int) -> None:
     """Decides which `<image>` stands for an image. Only those in questions ever do."""
     questions = {index: turn.parts[0] for index, turn in enumerate(turns) if turn.role == "user"}

@@ -2,6 +2,7 @@
 
 import string
 from collections import Counter
+from itertools import takewhile
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,7 +20,7 @@ def is_exchange(found: Found) -> bool:
     return "answer" in found or bool(asked and not (is_finished and asked in ("prompt", "query")))
 
 
-def read_exchange(found: Found) -> tuple[list[Turn], list[Any], list[str]]:
+def read_exchange(found: Found, fields: dict[str, Any]) -> tuple[list[Turn], list[Any], list[str]]:
     """One question and its answer, with the accepted answers if there are several."""
     question, context, answer = (cell(found, each) for each in ("question", "context", "answer"))
     if isinstance(question, list) and is_message(question[0]):  # TRL's prompt and completion.
@@ -37,7 +38,7 @@ def read_exchange(found: Found) -> tuple[list[Turn], list[Any], list[str]]:
     answers = texts_of(cell_list(found, "answer"), ("answer", "text"))
     # The commonest is the one to train on.
     turn = _answer(Counter(answers).most_common(1)[0][0] if answers else None)
-    if choices := unpacked(cell(found, "choices")):
+    if choices := unpacked(cell(found, "choices")) or _letter_columns(fields, turn.text):
         texts[-1] += _lettered(choices, turn.text)
     turns = [
         text_turn(role, text)  # type: ignore[arg-type]
@@ -58,6 +59,13 @@ def _pair(value: Any) -> list[Any]:
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise UnusableRow('its "history" is not a list of [question, answer] pairs')
     return list(value)
+
+
+def _letter_columns(fields: dict[str, Any], answer: str) -> dict[str, Any]:
+    """MMBench and many quizzes have a column for each choice: A, B, C and so on."""
+    letters = list(takewhile(lambda x: fields.get(x, "") != "", string.ascii_lowercase))
+    is_choice = len(letters) > 1 and answer.strip().lower() in letters  # Or they are operands.
+    return {letter.upper(): fields[letter] for letter in letters} if is_choice else {}
 
 
 def _lettered(choices: Any, answer: str) -> str:

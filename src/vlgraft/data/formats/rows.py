@@ -45,7 +45,7 @@ class RowParser:
             raise UnusableRow(self._why_empty(fields, found))
         elif is_exchange(found):
             name = FORMAT_NAMES.get(found.get("question", " ")[0], "questions and answers")
-            turns, parts, references = read_exchange(found)
+            turns, parts, references = read_exchange(found, fields)
             dialogues = [(turns, parts)]
         elif "image" in found or "caption" in found:
             name = "captions"

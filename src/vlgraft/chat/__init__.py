@@ -1,0 +1,1 @@
+"""Talks with an exported model: `vlgraft.Chat`, and `vlgraft chat` on top of it."""
