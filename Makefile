@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: run test install
+.PHONY: run test bench install
 
 run: install
 	@.venv/bin/dvc repro
@@ -12,6 +12,10 @@ test: install
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/pytest --numprocesses 2 --dist loadfile
+
+# With no CASES, those that suit this machine. `make bench CASES=--list` shows them all.
+bench: install
+	.venv/bin/python -m benchmarks.training $(CASES)
 
 install: .venv/installed
 

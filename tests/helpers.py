@@ -122,10 +122,11 @@ def prepared(folder, graft, rows=MIXED_ROWS, max_length=256):
     return load_from_disk(with_own_name)
 
 
-def new_training(folder, graft, rows=MIXED_ROWS, hardware=None, seed=0, **settings):
+def new_training(folder, graft, rows=MIXED_ROWS, hardware=None, seed=0, progress=None, **settings):
     settings = TrainSettings(**{"batch_size": 4, "budget": "3 steps"} | settings)
     dataset = prepared(folder, graft, rows)
-    return Training(graft, dataset, settings, hardware or Hardware(), seed, folder / "features")
+    hardware = hardware or Hardware()
+    return Training(graft, dataset, settings, hardware, seed, folder / "features", progress)
 
 
 def trained(*arguments, **options):

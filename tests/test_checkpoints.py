@@ -33,8 +33,8 @@ def run(tmp_path):
         """`at` maps a step to what happens just before it is saved."""
         run.graft = new_graft(models, precision, dropout=0.2)
         options = {"budget": "6 steps", "lr": 0.01} | (training or {})
-        session = new_training(tmp_path, run.graft, **options)
         run.last = ResumableRun(tmp_path / root, f"finetune-{name}", Checkpointing(**checkpoint))
+        session = new_training(tmp_path, run.graft, progress=run.last.progress, **options)
         run.steps = []
         for result in run.last.steps(session, tmp_path / "output"):
             run.steps.append(result.step)

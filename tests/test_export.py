@@ -132,7 +132,8 @@ def test_wide_image_has_the_same_pixels_in_training_and_inference(tmp_path, visi
     graft = new_graft(base_models(tmp_path, vision=vision))
     _, processor, _ = exported(tmp_path, graft)
     encoder = graft.encoder()
-    pixels = encoder.preprocess(vlgraft.load_image(tmp_path / "wide.png"))
+    pixels = encoder.normalise([encoder.resize(vlgraft.load_image(tmp_path / "wide.png"))])
+    pixels = pixels[0].cpu().numpy()
     inputs = prompt(processor, "What?", tmp_path / "wide.png")
     np.testing.assert_array_equal(inputs.pixel_values[0], pixels)
     assert pixels[1, :, 0].max() < 0 < pixels[1, :, -1].min()  # The mark has no green.

@@ -80,7 +80,7 @@ def test_vqa_accuracy_of_so_many_matches_among_ten(questions_of, count, accuracy
 
 def test_vqa_normalises_as_the_challenge_does():
     rng, theirs = random.Random(0), EvalAIAnswerProcessor()
-    pieces = "A the Two none 1,000 3.5 red. t-shirt (left) yes! a/b dont don't isn't isnt".split()
+    pieces = "A the Two none 1,000 3.5 red. t-shirt (left) yes! a/b dont don't isn't isnt".split()  # noqa: SIM905
     texts = [" ".join(rng.choices(pieces, k=rng.randint(1, 2))) for _ in range(150)]
     for first in texts:
         for second in texts:
@@ -142,7 +142,7 @@ def test_yes_and_no_are_scored_as_scikit_learn_scores_them(questions_of):
 
 
 def test_captions_of_one_image_are_its_references_for_bleu_rouge_and_cider(questions_of):
-    rng, vocabulary = random.Random(0), "a dog cat runs sits on the red mat grass near it".split()
+    rng, vocabulary = random.Random(0), "a dog cat runs sits on the red mat grass near it".split()  # noqa: SIM905
 
     def sentence():
         return " ".join(rng.choices(vocabulary, k=rng.randint(4, 12)))
@@ -216,6 +216,7 @@ def test_verdict_says_whether_the_model_looks_at_the_image(questions_of):
     assert graded(questions, truths, guesses).remarks[0].startswith("The model uses the image")
     lucky = graded(questions, [*truths[:2], *guesses[2:]], guesses)
     assert (lucky.ignores_image, "IGNORES THE IMAGE" in lucky.remarks[0]) == (True, True)
+    assert "too few images" in graded(questions[:9], truths[:9], guesses[:9]).remarks[0]
     faint = graded(questions, [(0.5, x) for x in guesses], guesses)
     assert (faint.ignores_image, "Only its loss" in faint.remarks[0]) == (False, True)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from vlgraft.config.training import TrainSettings
+from vlgraft.data import runs
 from vlgraft.data.packs import PackShape, PrefixTree
 from vlgraft.data.records import ImageFile
 from vlgraft.data.rows import IMAGE, Answer, Row
@@ -78,6 +79,32 @@ def test_every_distinct_prefix_is_stored_once():
         prefixes = {path[:end] for path in paths for end in range(1, len(path))}
         (pack,) = PrefixTree(rows, PATCHES).packs(PackShape(1000))
         assert len(pack.token_ids) == len(prefixes)
+
+
+def test_runs_of_queries_hold_every_key_that_they_see(monkeypatch):
+    rng, num_skipped = random.Random(0), 0
+    for _ in range(200):
+        monkeypatch.setattr(runs, "PAIRS_PER_CALL", rng.choice([0, 20, 200]))
+        monkeypatch.setattr(runs, "STRIDE", rng.randint(2, 20))
+        rows = [random_row(rng) for _ in range(rng.randint(1, 12))]
+        pack = PrefixTree(rows, PATCHES).packs(PackShape(100, padded=rng.random() < 0.3))[0]
+        slots = list(range(len(pack.positions)))
+        found = runs.attention_runs(pack.positions, pack.visible_until)
+        assert [slot for queries, _ in found for slot in slots[queries]] == slots
+        for queries, keys in found:
+            seen = [k for k in slots if any(k <= q < pack.visible_until[k] for q in slots[queries])]
+            assert keys.tolist() == seen
+            num_skipped += queries.stop - len(keys)
+    assert num_skipped > 0
+
+
+def test_a_pack_ends_between_images_rather_than_repeat_one():
+    images = [ImageFile(name, name) for name in "abc"]
+    rows = [
+        Row(0, [[IMAGE, n, n, n]], [Answer(0, 2, 4)], [x], 0, 0) for x in images for n in (1, 2, 3)
+    ]
+    packs = PrefixTree(rows, 10).packs(PackShape(45))
+    assert sorted(image for pack in packs for image in pack.images) == images
 
 
 def steps_of(groups, seed=0, **settings):

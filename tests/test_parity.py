@@ -92,6 +92,17 @@ def test_model_that_cannot_be_packed_runs_one_row_at_a_time(tmp_path, family, op
     assert_matches_reference(graft, model, batch)
 
 
+@pytest.mark.parametrize("family", ["gemma2", "phi", "gpt2"])
+def test_attention_in_many_runs_and_every_product_by_onednn(tmp_path, monkeypatch, family):
+    """Both are for sizes that tiny models do not reach."""
+    monkeypatch.setattr("vlgraft.data.runs.PAIRS_PER_CALL", 0)
+    monkeypatch.setattr("vlgraft.data.runs.STRIDE", 7)
+    monkeypatch.setattr("vlgraft.model.onednn.FEWEST_WEIGHTS", 0)
+    graft = new_graft(base_models(tmp_path, family, spare_tokens=4))
+    model = graft.packed(256)
+    assert_matches_reference(graft, model, one_batch(tmp_path, graft, model.dense_shape()))
+
+
 def test_changing_one_row_does_not_move_another(tmp_path):
     graft = new_graft(base_models(tmp_path))
     model = graft.packed(256)
@@ -172,6 +183,12 @@ def test_compiled_bf16_step_is_as_close_to_fp32_as_stock_bf16(tmp_path, family):
     def flat(loss, weights):
         return torch.cat([each.flatten() for _, each in sorted(gradients(loss, weights).items())])
 
+    with torch.no_grad():  # Row by row, as errors of opposite signs would cancel in one mean.
+        truth, theirs = (
+            torch.stack([x.summed_loss(y) for y in batch.rows]) for x in (exact, stock)
+        )
+        ours = sum(model(pack, features).rows for pack, features in batch.packs)
+    assert relative_error(ours, truth) < 2 * relative_error(theirs, truth)
     expected = flat(exact.loss(batch.rows), exact.trainable)
     stock_error = relative_error(flat(stock.loss(batch.rows), stock.trainable), expected)
     error = relative_error(flat(packed_loss(model, batch), trainable(graft)), expected)

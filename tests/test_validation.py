@@ -128,8 +128,9 @@ def test_sample_of_a_document_continues_its_beginning(tmp_path):
 def test_early_stopping_ships_the_best_step_even_after_a_restart(tmp_path, models):
     validation = {"rows": 2, "every_steps": 1, "patience": 3}
     for expected_to_train in (True, False):
-        training = new_training(tmp_path, new_graft(models), validation=validation, **OVERFITTING)
         run = ResumableRun(tmp_path / "checkpoints", "run", Checkpointing(keep=1))
+        options = OVERFITTING | {"validation": validation, "progress": run.progress}
+        training = new_training(tmp_path, new_graft(models), **options)
         assert bool(list(run.steps(training, tmp_path / "output"))) == expected_to_train
         losses = [each.loss for each in run.progress.validations.values()]
         assert len(run.progress.steps) == losses.index(min(losses)) + 1 + 3 < 30

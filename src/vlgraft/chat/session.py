@@ -22,6 +22,7 @@ from vlgraft.data.records import ImageFile, Turn, UnusableRow
 from vlgraft.data.rows import IMAGE
 from vlgraft.errors import UserError, first_line
 from vlgraft.model.device import local_device
+from vlgraft.model.onednn import use_onednn
 from vlgraft.model.portable import PromptedModel, is_llava
 from vlgraft.model.stock import load_export
 
@@ -65,6 +66,7 @@ class Chat:
         model, processor, soft_prompts = load_export(
             Path(folder), local_device(), trust_remote_code
         )
+        use_onednn(model)
         self._model: Any = PromptedModel(model, soft_prompts) if soft_prompts else model
         self._image_processor = processor.image_processor if is_llava(model.config) else None
         self._tokenizer = processor.tokenizer if self._image_processor else processor

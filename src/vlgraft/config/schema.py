@@ -153,6 +153,9 @@ class Settings(Section):
             f"{stage}.lr cannot be auto when every part has its own rate": (
                 own.lr == "auto" and parts <= rates
             ),
+            f"{stage}.fp8 is for frozen layers that are neither in 4 bits nor sharded by ZeRO 3": (
+                own.fp8 and ("language" in parts or self.model.load_in_4bit or zero_stage == 3)
+            ),
             "Adafactor factors matrices, which ZeRO flattens: it needs stage 0, and no offload": (
                 own.optimizer == "adafactor" and zero_stage
             ),

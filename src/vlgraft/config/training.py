@@ -109,6 +109,7 @@ class TrainSettings(Section):
     )
     init_from: Text | None = Field(None, description="A bundle to start from: a folder or `s3://`")
     dropout: float = Field(0, ge=0, lt=1, description="On each attention and MLP output")
+    fp8: bool = Field(False, description="Run the language model's frozen layers in 8 bits")
     optimizer: Literal["adamw", "adafactor", "schedule_free", "sophia"] = Field(
         "adamw", description="`adamw`, `adafactor`, `schedule_free` or `sophia`"
     )

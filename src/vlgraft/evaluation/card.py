@@ -12,6 +12,7 @@ from vlgraft.config.pretrained import BaseModels
 from vlgraft.config.schema import Settings
 from vlgraft.evaluation.results import Results
 
+MAIN_KEYS = {"lr", "batch_size", "budget", "parts", "optimizer"}
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?")
 
 
@@ -31,10 +32,6 @@ def model_card(
         "base_model": [each.source for each in bases.values() if _is_hub_id(each.source)],
         "tags": ["vlgraft"],
     }
-    sections: Any = {"seed": settings.seed, "model": settings.model.model_dump(mode="json")}
-    sections["data"] = settings.data.model_dump(mode="json", exclude_defaults=True)
-    for stage in settings.training_stages:
-        sections[stage] = settings.training(stage).model_dump(mode="json", exclude={"checkpoint"})
     data = [
         [split, names, f"{own['rows']:,}", f"{own['images']:,}", f"{own['tokens']:,}"]
         for split, own in counts.items()
@@ -53,8 +50,20 @@ def model_card(
         results=results,
         baseline=results.baseline and _public(results.baseline),
         targets=[list(each) for each in targets.items()],
-        settings=dump_yaml(_without_paths(sections)),
+        settings=dump_yaml(_without_paths(_notable(settings))),
     )
+
+
+def _notable(settings: Settings) -> dict[str, Any]:
+    """The main settings, and all others that differ from their defaults."""
+    changed = settings.model_dump(mode="json", exclude_defaults=True)
+    sections = {"seed": settings.seed} | {x: changed[x] for x in ("model", "data") if x in changed}
+    for stage in settings.training_stages:
+        main = MAIN_KEYS | ({"lora"} & set(settings.parts(stage)))
+        sections[stage] = settings.training(stage).model_dump(mode="json", include=main)
+        for key in sorted(changed.get(stage, {}).keys() - {*main, "checkpoint"}):
+            sections[stage][key] = changed[stage][key]
+    return sections
 
 
 def _is_hub_id(name: str) -> bool:
@@ -67,9 +76,7 @@ def _public(location: str) -> str:
 
 def _without_paths(node: Any, key: str = "") -> Any:
     if isinstance(node, dict):
-        return {
-            x: _without_paths(each, f"{key}.{x}") for x, each in node.items() if each is not None
-        }
+        return {x: _without_paths(each, f"{key}.{x}") for x, each in node.items()}
     if isinstance(node, list):
         return [_without_paths(each, key) for each in node]
     return _public(node) if isinstance(node, str) and key.endswith(PATH_KEYS) else node

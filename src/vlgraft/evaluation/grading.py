@@ -14,6 +14,7 @@ from vlgraft.evaluation.results import BLANK, MODEL, SHUFFLED, Response, Scores,
 MOST_LABELS = 50  # In a breakdown. The rarer ones are scored together.
 OTHER_LABELS, NO_LABEL = "(all others)", "(none)"
 HEADLINE_COVERAGE = 0.9
+FEWEST_IMAGES_TO_JUDGE = 10
 
 
 class Grading:
@@ -98,7 +99,7 @@ class Grading:
         name, wrong = result.headline, "another" if control == SHUFFLED else "a blank one"
         own, other = (result.scores[subject][name] for subject in (MODEL, control))
         numbers = f"{spoken(name)} is {own} with the right image and {other} with {wrong}"
-        if len({each.unit for each in self._questions if each.row.images}) < 2:
+        if len({each.unit for each in self._questions if each.row.images}) < FEWEST_IMAGES_TO_JUDGE:
             verdict = f"There are too few images to tell whether the model uses them: {numbers}."
         elif is_better(name):
             verdict = f"The model uses the image: {numbers}."
@@ -123,7 +124,9 @@ class Grading:
             if not any(map(METRICS[name].is_about, asked))
         ]
         if limit and (num_long := sum(each.row.num_targets - 1 > limit for each in asked)):
-            caveats.append(f"{num_long:,} references exceed evaluate.max_new_tokens ({limit}).")
+            caveats.append(
+                f"evaluate.max_new_tokens ({limit}) is below the length of {num_long:,} reference(s)."
+            )
         return caveats
 
 

@@ -1,5 +1,6 @@
 """What evaluation finds. `reports/scores.json` holds it, for the summary and the model card."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -119,7 +120,9 @@ class Results(Struct):
 
 
 def spoken(score_name: str) -> str:
-    return score_name.replace("_", " ")
+    name = re.sub(r"\b(rouge|dist) (.)", r"\1-\2", score_name.replace("_", " "))
+    name = re.sub(r"\b(bleu|vqa|f1|rouge-.|dist-.)\b", lambda match: match[0].upper(), name)
+    return name.replace("cider", "CIDEr").replace("yes no", "yes/no")
 
 
 def number(value: float) -> str:

@@ -1,5 +1,6 @@
 """Turns planned steps into this rank's packs and features, reading one step ahead."""
 
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -22,6 +23,7 @@ class Batch(NamedTuple):
     packs: list[tuple[Pack, Tensor]]  # This rank's share, each with its image features.
     targets_per_row: np.ndarray
     indices: np.ndarray = np.zeros(0, int)  # Of the rows in the dataset, if they are a step of it.
+    seconds_waited: float = 0  # For its rows and images to be read.
 
     @property
     def num_targets(self) -> int:
@@ -46,10 +48,11 @@ class Loader:
             return self._fetch(rows) if (rows := next(steps, None)) else None
 
         with ThreadPoolExecutor(1) as reader:
-            upcoming = reader.submit(read)
+            upcoming, asked = reader.submit(read), time.perf_counter()
             while fetched := upcoming.result():
-                upcoming = reader.submit(read)
-                yield self._encode(*fetched)
+                upcoming, waited = reader.submit(read), time.perf_counter() - asked
+                yield self._encode(*fetched)._replace(seconds_waited=waited)
+                asked = time.perf_counter()
 
     def batch(self, rows: list[Row]) -> Batch:
         return self._encode(*self._fetch(rows))

@@ -76,7 +76,7 @@ def _trained_logits(graft: Graft, image: Image.Image) -> tuple[Row, Tensor]:
     row = RowEncoder(graft.tokenizer, num_patches, max_length).answer_row(turns, images, ANSWER)
     model = graft.packed(row.num_tokens + num_prompt_tokens)
     (pack,) = pack_rows([row], num_patches, model.dense_shape())
-    features = encoder.encode([encoder.preprocess(image)])[0] if encoder else torch.empty(0)
+    features = encoder.encode([encoder.resize(image)])[0] if encoder else torch.empty(0)
     return row, _logits(model.target_states(pack, features), graft.head)
 
 

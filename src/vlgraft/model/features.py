@@ -19,7 +19,8 @@ from vlgraft.errors import UserError
 from vlgraft.launch import num_ranks
 from vlgraft.model.vision import Encoder
 
-PATCHES_PER_BATCH = 16_384  # Fills a GPU, and takes under 1 GB for the largest common encoder.
+# The second fills a GPU, and takes under 1 GB for the largest common encoder.
+PATCHES_PER_BATCH = {"cpu": 2048, "cuda": 16_384}
 
 # For each image digest: its features from the cache or, failing that, its pixels.
 Fetched = dict[str, Tensor | np.ndarray]
@@ -34,7 +35,8 @@ class FeatureStore:
         self._folder.mkdir(parents=True, exist_ok=True)
         # Ranks fill the cache side by side, so each may use a part of what is free.
         self._room = _make_room(self._folder, budget_gb * 1e9) / num_ranks()
-        self._readers = ThreadPoolExecutor(os.cpu_count())
+        # Two pools, or a write would queue behind all the reading for the next step.
+        self._readers, self._writers = (ThreadPoolExecutor(os.cpu_count()) for _ in range(2))
 
     def fetch(self, images: Iterable[ImageFile]) -> Fetched:
         distinct = {image.digest: image for image in images}
@@ -49,7 +51,8 @@ class FeatureStore:
                 features[digest] = known.to(self.encoder.device)
             elif isinstance(item, np.ndarray):
                 pixels[digest] = item
-        digests, batch_size = list(pixels), max(1, PATCHES_PER_BATCH // self.num_tokens)
+        digests, num_patches = list(pixels), PATCHES_PER_BATCH[self.encoder.device.type]
+        batch_size = max(1, num_patches // self.num_tokens)
         for start in range(0, len(digests), batch_size):
             batch = digests[start : start + batch_size]
             encoded = self.encoder.encode([pixels[digest] for digest in batch])
@@ -76,12 +79,12 @@ class FeatureStore:
     def _write(self, digests: list[str], encoded: Tensor) -> None:
         # A full cache keeps what it has. Every epoch reads each image once, so evicting one for
         # another would only add writes.
-        num_fitting = max(0, int(self._room // encoded[0].nbytes))
-        for digest, features in zip(digests, encoded[:num_fitting].cpu(), strict=False):
-            data = safetensors.torch.save({"features": features.clone()})
-            with writing_whole(self._folder / digest) as file:
-                file.write(data)
-            self._room -= len(data)
+        fitting = encoded[: max(0, int(self._room // encoded[0].nbytes))].contiguous().cpu()
+        self._room -= sum(self._writers.map(self._write_one, digests, fitting))
+
+    def _write_one(self, digest: str, features: Tensor) -> int:
+        with writing_whole(self._folder / digest) as file:
+            return file.write(safetensors.torch.save({"features": features.clone()}))
 
 
 class PixelStore:
@@ -97,7 +100,7 @@ class PixelStore:
         return dict(zip(distinct, pixels, strict=True))
 
     def features(self, fetched: Fetched) -> dict[str, Tensor]:
-        return {digest: torch.as_tensor(pixels) for digest, pixels in fetched.items()}
+        return {x: self.encoder.normalise([np.asarray(each)])[0] for x, each in fetched.items()}
 
     def stack(self, features: dict[str, Tensor], images: Sequence[ImageFile]) -> Tensor:
         """[images, 3, size, size]. A blank stands in for none: every rank runs the encoder."""
@@ -135,7 +138,7 @@ def _pixels(encoder: Encoder, image: ImageFile) -> np.ndarray:
         picture = None
     if picture is None or pixel_digest(picture) != image.digest:
         raise UserError(f"{image.path} changed while the pipeline ran. Run it again.")
-    return encoder.preprocess(picture)
+    return encoder.resize(picture)
 
 
 def _make_room(own_folder: Path, budget: float) -> float:

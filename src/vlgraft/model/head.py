@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vlgraft.model.compare import agree
+from vlgraft.model.onednn import linear
 
 
 class Head(NamedTuple):
@@ -16,7 +17,7 @@ class Head(NamedTuple):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In fp32, whatever the precision of the product."""
-        logits = (hidden @ self.weight.T).float()
+        logits = linear(hidden, self.weight).float()
         if self.bias is not None:
             logits = logits + self.bias
         if self.scale != 1:

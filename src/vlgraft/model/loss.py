@@ -11,8 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 from vlgraft.model.device import computing_in
 from vlgraft.model.head import Head
+from vlgraft.model.onednn import linear
 
 LOGITS_PER_CHUNK = 2**26  # 256 MB in fp32, whatever the vocabulary and the number of targets.
+CPU_CHUNK_DIVISOR = 9  # malloc reuses blocks of up to 32 MB. Larger ones are paged in each time.
 
 
 def target_losses(
@@ -71,7 +73,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
 
 def _in_chunks(hidden: Tensor, head: Head, targets: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
-    size = max(1, LOGITS_PER_CHUNK // len(head.weight))
+    size = LOGITS_PER_CHUNK // len(head.weight)
+    size = max(1, size // CPU_CHUNK_DIVISOR if hidden.is_cpu else size)
     return zip(hidden.split(size), targets.split(size), strict=True)
 
 
@@ -86,10 +89,9 @@ def _chunk_loss(
     slope = 1 - (logits / head.cap).square() if head.cap else None
     del logits
     is_target = torch.arange(len(head.weight), device=targets.device) == targets[:, None]
-    probabilities = log_probabilities.exp_()
-    gradient = torch.where(is_target, probabilities - 1, probabilities)
+    gradient = log_probabilities.exp_().add_(is_target, alpha=-1)
     gradient = gradient if slope is None else gradient * slope
-    return losses, gradient.to(head.weight.dtype) @ head.weight * head.scale
+    return losses, linear(gradient.to(head.weight.dtype), head.weight.T) * head.scale
 
 
 @cache

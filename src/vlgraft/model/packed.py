@@ -17,11 +17,12 @@ from vlgraft.model.attention import Observer, Tree, enable_tree_attention, hidde
 from vlgraft.model.device import computing_in
 from vlgraft.model.head import Head
 from vlgraft.model.loss import target_losses
+from vlgraft.model.onednn import use_onednn
 from vlgraft.model.vision import Encoder
 from vlgraft.model.weights import full_shape, layer_stack
 
-# Masked attention costs the square of the length, and short packs repeat the shared prefixes.
-DENSE_PACK_LENGTH = 1024
+# As long as one row may be by default. At 1,024, repeating images across packs costs about 15%.
+DENSE_PACK_LENGTH = 2048
 
 # Gives other targets than the pack's own, from the states that predict them.
 Pick = Callable[[Pack, Tensor, Head], Tensor]
@@ -59,6 +60,7 @@ class PackedModel(nn.Module):
             # Trained embeddings are fp32, which the frozen norms after them may not take.
             for table in (each for each in decoder.modules() if isinstance(each, nn.Embedding)):
                 table.register_forward_hook(lambda _, __, output: output.to(self.dtype))
+        use_onednn(self)
         self.shares_packs = enable_tree_attention(decoder, max_length, self.dtype)
 
     def train(self, mode: bool = True) -> Self:

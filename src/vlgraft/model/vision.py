@@ -13,6 +13,7 @@ from transformers import AutoModel, CLIPImageProcessorPil
 
 from vlgraft.config.pretrained import BaseModels
 from vlgraft.errors import UserError
+from vlgraft.model.onednn import use_onednn
 from vlgraft.model.portable import PixelShuffle
 from vlgraft.model.weights import layer_stack, load_frozen
 
@@ -83,15 +84,27 @@ class Encoder:
         self.tower, self._image_processor = tower, image_processor
         self._layers = layer_stack(tower)
         del self._layers[layer:]
+        use_onednn(tower)
+        greys = Image.linear_gradient("L").convert("RGB")  # Row n has the value n.
+        levels = image_processor(greys, do_resize=False)["pixel_values"][0][:, :, 0]
+        self._levels = torch.from_numpy(levels.copy()).to(self.device)  # [3, 256]
 
-    def preprocess(self, image: Image.Image) -> np.ndarray:
-        """[3, size, size]"""
-        return self._image_processor(image)["pixel_values"][0]
+    def resize(self, image: Image.Image) -> np.ndarray:
+        """[size, size, 3] bytes. This is all that a reading thread does, and holds no lock."""
+        size = self.tower.config.image_size
+        return np.asarray(image.resize((size, size), self._image_processor.resample))
+
+    def normalise(self, resized: Sequence[np.ndarray]) -> Tensor:
+        """[images, 3, size, size], on the device and exactly as the image processor gives it."""
+        values = torch.from_numpy(np.stack(resized)).to(self.device).int()
+        channels = torch.arange(3, device=self.device)
+        # Channels stay last in memory, so that the tower's tokens come out contiguous.
+        return self._levels.to(self.dtype)[channels, values].permute(0, 3, 1, 2)
 
     @torch.no_grad()
-    def encode(self, pixels: Sequence[np.ndarray]) -> Tensor:
+    def encode(self, resized: Sequence[np.ndarray]) -> Tensor:
         """[images, tokens, width]"""
-        return self.run(torch.from_numpy(np.stack(pixels)).to(self.device, self.dtype))
+        return self.run(self.normalise(resized))
 
     def unfreeze(self) -> None:
         """Only the weights that the features depend on, so that each always has a gradient."""
@@ -117,7 +130,7 @@ class Encoder:
             config.pop(irrelevant, None)
         ramp = Image.linear_gradient("L").rotate(30).convert("RGB")  # Shows the preprocessing.
         digest = xxhash.xxh3_128(json.dumps(config, sort_keys=True, default=str).encode())
-        digest.update(self.preprocess(ramp).tobytes())
+        digest.update(self._image_processor(ramp)["pixel_values"][0].tobytes())
         for name, weight in sorted(self.tower.named_parameters()):
             if not name.startswith("pooler."):
                 digest.update(weight.detach().cpu().contiguous().view(torch.uint8).numpy().data)

@@ -14,6 +14,7 @@ class StepResult(msgspec.Struct, array_like=True):
     ended_at: float  # Since the epoch.
     peak_memory_gb: float
     extras: dict[str, float]  # What only some methods measure.
+    seconds_waited: float = 0  # Of its seconds, for data.
 
 
 class Sample(msgspec.Struct):

@@ -36,8 +36,10 @@ class ResumableRun:
             say(f"Resuming after step {len(self.progress.steps)}, from {self._resumed}.")
 
     def steps(self, training: Training, output: Path) -> Generator[StepResult, None, None]:
-        """At their end, `output` is the bundle of the last step or, with patience, of the best."""
-        training.progress = self.progress
+        """`training` must have this run's `progress`.
+
+        At their end, `output` is the bundle of the last step or, with patience, of the best.
+        """
         every_steps, minutes = self._settings.every_steps, self._settings.every_minutes
         ships_best = bool(training.settings.validation.patience)
         saved_at, is_finished = time.monotonic(), False

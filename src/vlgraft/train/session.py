@@ -1,12 +1,14 @@
 """One stage's training: its steps, its model on the engine, and what it saves."""
 
 import math
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from datasets import Dataset
 
@@ -18,6 +20,7 @@ from vlgraft.errors import Overflow
 from vlgraft.launch import num_ranks, rank
 from vlgraft.model.batches import Batch, Loader
 from vlgraft.model.bundle import load_trained_parts, save_bundle
+from vlgraft.model.fp8 import use_fp8
 from vlgraft.model.graft import Graft
 from vlgraft.model.parts import parts_of
 from vlgraft.paths import RESUME
@@ -42,6 +45,8 @@ class Training:
 
     learner: Learner
     loader: Loader
+    startup_seconds = 0.0  # From the start of the process until it is ready for a step.
+    calibration_seconds = 0.0  # Of those, to encode the first images, which steps then reuse.
 
     def __init__(
         self,
@@ -51,11 +56,12 @@ class Training:
         hardware: Hardware,
         seed: int,
         feature_cache: Path,
+        progress: Progress | None = None,
     ) -> None:
         self.graft, self.dataset, self.settings = graft, dataset, settings
         self._hardware, self._seed, self._feature_cache = hardware, seed, feature_cache
         self.steps = plan_dataset(dataset, settings, seed)
-        self.schedule, self.progress = Schedule(settings, len(self.steps)), Progress()
+        self.schedule, self.progress = Schedule(settings, len(self.steps)), progress or Progress()
         self.ledger = Ledger(len(dataset)) if settings.objective != "uniform" else None
         self._held_back = validation_rows(dataset, settings, seed)
         self._optimizer = OPTIMIZERS[settings.optimizer]
@@ -125,6 +131,7 @@ class Training:
         """Puts the model on the engine, and says what to change if memory runs out."""
         try:
             self._start(checkpoint)
+            self.startup_seconds = time.time() - psutil.Process().create_time()
             yield
         except torch.OutOfMemoryError:
             raise out_of_memory(self.loader.shape.length if "loader" in vars(self) else 0) from None
@@ -136,9 +143,13 @@ class Training:
             load_trained_parts(graft, checkpoint)
         trains_encoder = "encoder" in (settings.parts or ())
         store, encoder = image_store(graft, trains_encoder, self._feature_cache, hardware)
+        before = time.perf_counter()
         calibrate_projector(graft, store, self.dataset, self.steps)
+        self.calibration_seconds = time.perf_counter() - before
         prompt_length = graft.base_models.design.num_prompt_tokens
         model = graft.packed(longest_input(self.dataset) + prompt_length, encoder)
+        if settings.fp8:
+            use_fp8(model.decoder)
         shape = choose_shape(model, store, self.dataset, self.steps, hardware, self._zero_stage)
         self.loader = Loader(self.dataset, shape, store, rank(), num_ranks())
         if settings.dropout:

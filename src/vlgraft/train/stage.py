@@ -35,12 +35,13 @@ def training_for_stage(
 ) -> Training:
     """With `lr: auto` it runs the range test first, unless `progress` has its result."""
 
-    def new_training(own: TrainSettings) -> Training:
+    def new_training(own: TrainSettings, done: Progress | None = None) -> Training:
         try:
             graft = graft_for_stage(stage, settings, models, start)
         except torch.OutOfMemoryError:
             raise out_of_memory() from None
-        return Training(graft, dataset, own, settings.hardware, settings.seed, paths.FEATURE_CACHE)
+        hardware, seed = settings.hardware, settings.seed
+        return Training(graft, dataset, own, hardware, seed, paths.FEATURE_CACHE, done)
 
     own = settings.training(stage)
     if "soft_prompts" in settings.parts(stage) and settings.model.soft_prompts > 1:
@@ -55,9 +56,7 @@ def training_for_stage(
         say(f"The range test suggests a learning rate of {own.lr:g}.")
         if own.min_lr >= own.peak_lr:
             raise UserError(f"{stage}.min_lr is not below the suggested rate. Lower it.")
-    training = new_training(own)
-    training.progress = progress
-    return training
+    return new_training(own, progress)
 
 
 def write_details(training: Training, folder: Path) -> None:
@@ -65,7 +64,7 @@ def write_details(training: Training, folder: Path) -> None:
     validations = msgspec.to_builtins(list(progress.validations.values()))
     lines = ({"step": step} | x for step, x in zip(progress.validations, validations, strict=True))
     write_lines(folder / "validations.jsonl", lines)
-    if progress.range_test:
+    if progress.range_test and not (folder / RANGE_TEST).exists():
         plot_range_test(progress.range_test, folder / RANGE_TEST)
     if training.ledger and progress.steps:
         training.ledger.write_csv(folder / "row_weights.csv", training.dataset)

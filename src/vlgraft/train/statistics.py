@@ -15,6 +15,7 @@ def step_metrics(result: StepResult, progress: Progress) -> dict[str, float | No
         "lr": result.lr,
         "grad_norm": result.grad_norm,
         "val_loss": validation.loss if validation else None,
+        "step_seconds": round(result.seconds, 4),
         **_speed_and_memory([result]),
         **result.extras,
     }
@@ -30,6 +31,8 @@ def run_metrics(training: Training) -> dict[str, float]:
         "peak_lr": training.settings.peak_lr,
         "loss": fmean(result.loss for result in last_tenth),
         "seconds": round(sum(result.seconds for result in results), 1),
+        "startup_seconds": round(training.startup_seconds, 1),
+        "calibration_seconds": round(training.calibration_seconds, 2),
         **_speed_and_memory(results),
     }
     if best := progress.best_step:
@@ -59,5 +62,6 @@ def _speed_and_memory(results: Sequence[StepResult]) -> dict[str, float]:
     return {
         "rows_per_second": round(sum(result.rows for result in results) / seconds, 2),
         "tokens_per_second": round(sum(result.tokens for result in results) / seconds, 1),
+        "data_wait_share": round(sum(result.seconds_waited for result in results) / seconds, 6),
         "peak_memory_gb": max(result.peak_memory_gb for result in results),
     }
