@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: run test bench install
+.PHONY: run test bench docs install
 
 run: install
 	@.venv/bin/dvc repro
@@ -16,6 +16,9 @@ test: install
 # With no CASES, those that suit this machine. `make bench CASES=--list` shows them all.
 bench: install
 	.venv/bin/python -m benchmarks.training $(CASES)
+
+docs: install
+	.venv/bin/python docs/settings.py
 
 install: .venv/installed
 

@@ -1,4 +1,4 @@
-"""Times the demo in a new workspace: `python benchmarks/demo.py [KEY=VALUE]...`.
+"""Times the demo in a new workspace: `python -m benchmarks.demo [KEY=VALUE]...`.
 
 Run it once beforehand, or `make run`, so that downloads are not counted.
 """

@@ -1,6 +1,7 @@
 """Real architectures with random weights, and made-up rows and JPEG files. None needs a network."""
 
 import json
+import math
 import string
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 import transformers as hf
 from PIL import Image
+from scipy.special import ndtri
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from vlgraft.model.device import DTYPES, local_device, resolve_precision
@@ -62,6 +64,11 @@ SIZES = {
         _encoder(hf.SiglipVisionConfig, 1152, 4304, 27, 16, 384, 14),
         _decoder(hf.Qwen2Config, 896, 4864, 24, (14, 2), 151936, True),
     ),
+    "1.4b": Size(
+        "ten times SmolLM2-135M",
+        _encoder(hf.SiglipVisionConfig, 32, 64, 3, 2, 32, 8),
+        _decoder(hf.LlamaConfig, 2048, 6144, 26, (32, 8), 49152, True),
+    ),
     "7b": Size(
         "CLIP-L/336 + Llama-7B",
         _encoder(hf.CLIPVisionConfig, 1024, 4096, 24, 16, 336, 14),
@@ -96,10 +103,12 @@ def write_rows(path: Path, kind: str, num_rows: int, rows_per_image: int = 0) ->
     question, and of 110 for an instruction and its answer. The texts depend on `kind` alone.
     """
     random = np.random.default_rng(0)
+    # Each quantile comes four times, so that even a short epoch groups by length with no padding.
+    normal = ndtri((random.permutation(num_rows) // 4 + 0.5) / math.ceil(num_rows / 4))
     lengths = {
-        "captions": random.lognormal(3.1, 0.4, num_rows).clip(8, 100),
-        "instructions": random.lognormal(4.7, 0.9, num_rows).clip(12, 1200),
-        "questions": random.lognormal(2.9, 0.3, num_rows).clip(8, 40),
+        "captions": np.exp(3.1 + 0.4 * normal).clip(8, 100),
+        "instructions": np.exp(4.7 + 0.9 * normal).clip(12, 1200),
+        "questions": np.exp(2.9 + 0.3 * normal).clip(8, 40),
         "documents": np.full(num_rows, DOCUMENT_TOKENS - 1),
     }[kind].astype(int)
     answer_share = 0.15 if kind == "questions" else 0.65

@@ -1,4 +1,4 @@
-"""Each method beside its baseline: `python benchmarks/methods.py WORKSPACE [EXPERIMENT]...`.
+"""Each method beside its baseline: `python -m benchmarks.methods WORKSPACE [EXPERIMENT]...`.
 
 WORKSPACE comes from `vlgraft init`. A variant with several candidate settings takes the one with
 the least validation loss on seed 0. Finished trials are reused, so the script can be restarted.

@@ -1,4 +1,4 @@
-"""What orchestration costs: `python benchmarks/overhead.py WORKSPACE`.
+"""What orchestration costs: `python -m benchmarks.overhead WORKSPACE`.
 
 WORKSPACE is a demo that has been through `dvc repro`, with `vlgraft serve` running in it.
 """

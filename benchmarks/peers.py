@@ -190,7 +190,7 @@ def train(
 
 
 def try_batch_sizes(peer: str, model: Any, processor: Any, rows: list[Any], case: Case) -> Any:
-    """Rows per second at each, on rows that are grouped as well as a long epoch would group them."""
+    """Rows per second at each, on rows that are grouped as well as in a long epoch."""
     step, rates = case.settings.batch_size, {}
     ordered = sorted(rows, key=lambda row: chat_row(row)["length"])
     if ON_GPU:

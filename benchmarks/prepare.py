@@ -1,4 +1,4 @@
-"""Times reading and tokenizing beside `datasets.map`: `python benchmarks/prepare.py [ROWS]`.
+"""Times reading and tokenizing beside `datasets.map`: `python -m benchmarks.prepare [ROWS]`.
 
 Both sides run as whole commands, with a worker for each core, on one made-up file in the shape
 of LLaVA's 665,000-row mix.

@@ -1,4 +1,4 @@
-"""FP8 against fp32. On a CPU the same kernels are emulated; on a GPU the layers are also compiled."""
+"""FP8 against fp32. A CPU emulates the kernels. A GPU also compiles the layers."""
 
 import functools
 

@@ -7,16 +7,15 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from docs import settings as reference
 from vlgraft.cli import app
 from vlgraft.config.params import (
     default_params,
-    fields,
     load_settings,
     parse_settings,
     with_overrides,
 )
 from vlgraft.config.schema import Settings
-from vlgraft.config.section import Section
 from vlgraft.errors import UserError
 
 ROOT = Path(__file__).parents[1]
@@ -125,18 +124,20 @@ def test_new_params_file_spells_out_the_defaults():
     assert parse_settings(text) == parse_settings(SOURCE)
 
 
-def test_every_setting_is_documented():
-    page = (ROOT / "docs/settings.md").read_text()
-    keys = [key for key, field in fields() if not isinstance(field.default, Section)]
-    for stage in ("pretrain.", "finetune."):
-        keys = [
-            key
-            if key.startswith(("finetune.lora", "finetune.prompt_loss"))
-            else key.removeprefix(stage)
-            for key in keys
-        ]
-    keys = [re.sub(r"^data\.(pretrain|finetune|test)\.", "data.SPLIT.", key) for key in keys]
-    assert [key for key in keys if f"`{key}`" not in page] == []
+def test_reference_is_what_the_schema_gives():
+    assert reference.PAGE.read_text() == reference.page(), "run `make docs`"
+    assert "| None |" not in reference.page()
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.+)", target.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in titles]
+                assert anchor in anchors, (page.name, anchor)
 
 
 def vlgraft(*arguments):

@@ -94,7 +94,7 @@ class DataSettings(Section):
     )
     holdout: Holdout = Field(Holdout(), description="How much to hold out, with no test source")
     max_length: int = Field(
-        2048, ge=2, description="Tokens in a row, images included; longer rows are truncated"
+        2048, ge=2, description="Tokens in a row or a window, images included; longer rows are cut"
     )
     max_rejected: float = Field(
         0.01, ge=0, le=1, description="Fail past this share of unusable rows"

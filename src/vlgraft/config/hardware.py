@@ -25,7 +25,9 @@ OWNED_KEYS = {
 
 class Hardware(Section):
     num_devices: int | None = Field(
-        None, ge=1, description="Training processes; null: one for each visible GPU, or one on CPU"
+        None,
+        ge=1,
+        description="Processes that train or evaluate; null: one for each visible GPU, or one",
     )
     num_workers: int | None = Field(
         None, ge=1, description="Processes that read and tokenize; null: one for each core, to 16"
@@ -37,7 +39,9 @@ class Hardware(Section):
         False, description="Recompute activations, for less memory and more time"
     )
     feature_cache_gb: float = Field(
-        50, ge=0, description="Disk space for encoded images; the rest are encoded when needed"
+        50,
+        ge=0,
+        description="Disk for encoded images, to half of what is free; others are encoded anew",
     )
     zero_stage: Literal[0, 1, 2, 3] | None = Field(
         None, description="ZeRO stage; null: 0, or what `offload` or full fine-tuning calls for"

@@ -32,6 +32,10 @@ class Dro(Section):
 
 
 class PromptLoss(Section):
-    selective_weight: float = Field(0.4, ge=0, description="Of the term that teaches the choice")
-    contrastive_weight: float = Field(0.4, ge=0, description="Of the term that parts personas")
+    selective_weight: float = Field(
+        0.4, ge=0, description="Weight of the term that teaches the choice of a soft prompt"
+    )
+    contrastive_weight: float = Field(
+        0.4, ge=0, description="Weight of the term that parts personas"
+    )
     noise: float = Field(0, ge=0, description="Deviation of the noise on the selection's target")

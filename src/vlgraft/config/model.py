@@ -54,7 +54,10 @@ class BaseModelSettings(Section):
         description="The causal language model: a folder, a Hub id or `id@revision`",
     )
     image_size: int | None = Field(
-        None, ge=1, le=4096, description="Side of the square image in pixels; null: the encoder's"
+        None,
+        ge=1,
+        le=4096,
+        description="Side in pixels, a multiple of the patch size; null: the encoder's",
     )
     vision_layer: int = Field(
         -2, description="The encoder layer that gives the features: 1 is the first, -1 the last"

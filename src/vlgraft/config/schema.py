@@ -23,7 +23,7 @@ class RegistrySettings(Section):
 
 class Settings(Section):
     seed: int = Field(
-        0, ge=0, lt=2**32, description="Seeds the split, the row order and new weights"
+        0, ge=0, lt=2**32, description="Seeds samples, the split, row order and new weights"
     )
     model: ModelSettings = Field(ModelSettings(), description="What to graft onto what")
     data: DataSettings = Field(DataSettings(), description="Paths start from the workspace")

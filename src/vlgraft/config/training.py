@@ -35,7 +35,7 @@ def _checked_budget(text: str) -> str:
 BudgetText = Annotated[
     str,
     AfterValidator(_checked_budget),
-    Field(description="How long to train: `200 steps`, `2 epochs` or `1e9 tokens`"),
+    Field(description="`200 steps`, `0.5 epochs` or `1e9 tokens`, rounded up to whole steps"),
 ]
 
 
@@ -70,7 +70,9 @@ Beta = Annotated[float, Field(gt=0, lt=1)]
 
 
 class Checkpointing(Section):
-    every_steps: int | None = Field(None, ge=1, description="Save this often; null: by time alone")
+    every_steps: int | None = Field(
+        None, ge=1, description="Save a checkpoint this often; null: by time alone"
+    )
     every_minutes: float | None = Field(
         15, gt=0, description="And this often; null: by steps alone"
     )
@@ -83,7 +85,9 @@ class Checkpointing(Section):
 
 class Validation(Section):
     rows: int = Field(0, ge=0, description="Rows to hold back from this stage, by image; 0: none")
-    every_steps: int | None = Field(None, ge=1, description="How often; null: ten times in all")
+    every_steps: int | None = Field(
+        None, ge=1, description="How often, and always at the last step; null: ten times in all"
+    )
     at_start: bool = Field(False, description="Also before the first step")
     samples: int = Field(3, ge=0, le=64, description="Answers to generate and log each time")
     patience: int | None = Field(
@@ -96,10 +100,13 @@ class TrainSettings(Section):
     batch_size: BatchSize = 64
     budget: BudgetText = "1 epoch"
     rows_per_image: int = Field(
-        5, ge=1, description="Rows of one image that are drawn together and share its cost"
+        5, ge=1, description="Rows of one image to draw together: more is faster, and less varied"
     )
     subset: float = Field(
-        1, gt=0, le=1, description="Train on a seeded share of the rows, by image"
+        1,
+        gt=0,
+        le=1,
+        description="Train on a seeded share of the rows, by image; validation is unchanged",
     )
     parts: Annotated[list[Part], Field(min_length=1)] | None = Field(
         None, description="What trains, such as `[projector, lora, norms]`; null: the usual"
@@ -108,7 +115,12 @@ class TrainSettings(Section):
         None, description="Peak rates that differ from `lr`, such as `{encoder: 2e-6}`"
     )
     init_from: Text | None = Field(None, description="A bundle to start from: a folder or `s3://`")
-    dropout: float = Field(0, ge=0, lt=1, description="On each attention and MLP output")
+    dropout: float = Field(
+        0,
+        ge=0,
+        lt=1,
+        description="On each attention and MLP output; a shared prefix shares its dropout",
+    )
     fp8: bool = Field(False, description="Run the language model's frozen layers in 8 bits")
     optimizer: Literal["adamw", "adafactor", "schedule_free", "sophia"] = Field(
         "adamw", description="`adamw`, `adafactor`, `schedule_free` or `sophia`"
@@ -120,7 +132,9 @@ class TrainSettings(Section):
         1.0, gt=0, description="Clip gradients to this norm; null: never"
     )
     schedule: Literal["cosine", "linear", "constant", "one_cycle", "plateau"] | None = Field(
-        None, description="`cosine`, `linear`, `constant`, `one_cycle` or `plateau`; null: usual"
+        None,
+        description="`cosine`, `linear`, `constant`, `one_cycle` or `plateau`; "
+        "null: `cosine`, or `constant` for `schedule_free`",
     )
     warmup: Annotated[float | str, BeforeValidator(_checked_warmup)] = Field(
         0.03, description="A share of the steps, or `100 steps`"
@@ -185,7 +199,9 @@ class TrainSettings(Section):
 class Lora(Section):
     rank: int = Field(16, ge=1, description="Rank of each adapter")
     alpha: int = Field(32, ge=1, description="Updates are scaled by alpha / rank")
-    dropout: float = Field(0, ge=0, lt=1, description="Share of an adapter's inputs to drop")
+    dropout: float = Field(
+        0, ge=0, lt=1, description="Share of an adapter's inputs to drop; a shared prefix shares it"
+    )
     targets: Annotated[list[Text], Field(min_length=1)] | None = Field(
         None, description="Layer names, such as `[q_proj, v_proj]`; null: every linear layer"
     )

@@ -124,9 +124,7 @@ class Grading:
             if not any(map(METRICS[name].is_about, asked))
         ]
         if limit and (num_long := sum(each.row.num_targets - 1 > limit for each in asked)):
-            caveats.append(
-                f"evaluate.max_new_tokens ({limit}) is below the length of {num_long:,} reference(s)."
-            )
+            caveats.append(f"{num_long:,} reference(s) exceed evaluate.max_new_tokens ({limit}).")
         return caveats
 
 
