@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.fixtures import SIZES
 from vlgraft.config.schema import Settings
 
 # Steps in an epoch. A CPU takes over half a minute for each.
@@ -44,6 +45,12 @@ class Case(NamedTuple):
     def settings(self) -> Any:
         """vlgraft's defaults for the stage: its rows in a step, its rate and its adapters."""
         return getattr(Settings(), self.work.stage)
+
+    @property
+    def patches(self) -> int:
+        """In each row."""
+        vision = SIZES[self.size].vision
+        return (vision.image_size // vision.patch_size) ** 2 * self.work.has_images
 
     @property
     def steps_in_epoch(self) -> int:

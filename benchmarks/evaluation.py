@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from datasets import load_from_disk
+from torch.utils.data import DataLoader
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks import commands
@@ -28,15 +29,15 @@ from vlgraft.model.device import local_device
 from vlgraft.model.graft import Graft
 from vlgraft.model.stock import save_export
 
-NUM_QUESTIONS, BATCH_SIZES = (2560, (64, 256, 1024)) if ON_GPU else (40, (8, 20, 40))
+NUM_QUESTIONS, BATCH_SIZES = (2560, (64, 128, 320)) if ON_GPU else (40, (8, 20, 40))
 
 
 def stock_answers(export: Path, rows: list[Any], batch_size: int, limit: int) -> list[str]:
     model = AutoModelForImageTextToText.from_pretrained(export).to(local_device())
-    processor, answers = AutoProcessor.from_pretrained(export), {}
+    processor, answers = AutoProcessor.from_pretrained(export), dict[int, str]()
     order = sorted(range(len(rows)), key=lambda index: len(rows[index]["question"]))
-    for start in range(0, len(rows), batch_size):
-        batch = order[start : start + batch_size]
+
+    def collate(batch: list[int]) -> tuple[list[int], Any]:
         contents = [
             [
                 {"type": "image", "path": rows[x]["image"]},
@@ -44,14 +45,17 @@ def stock_answers(export: Path, rows: list[Any], batch_size: int, limit: int) ->
             ]
             for x in batch
         ]
-        inputs = processor.apply_chat_template(
+        return batch, processor.apply_chat_template(
             [[{"role": "user", "content": content}] for content in contents],
             add_generation_prompt=True,
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
             processor_kwargs={"padding": True},
-        ).to(model.device)
+        )
+
+    for batch, inputs in DataLoader(order, batch_size, collate_fn=collate, num_workers=8 * ON_GPU):  # type: ignore[arg-type]
+        inputs = inputs.to(model.device)
         new = model.generate(**inputs, max_new_tokens=limit)[:, inputs.input_ids.shape[1] :]
         answers |= dict(
             zip(batch, processor.batch_decode(new, skip_special_tokens=True), strict=True)
@@ -81,7 +85,7 @@ def main(limits: list[int]) -> None:
         test = {"test": load_from_disk(workspace / paths.prepared("test"))}
         for limit in limits:
             options: Any = {"evaluate": {"max_new_tokens": limit, "controls": []}}
-            settings = Settings(**options, hardware={"num_devices": 1})  # type: ignore[arg-type]
+            settings = Settings(**options, hardware={"num_devices": 1})
             started, cache = time.perf_counter(), Cache(workspace / f"features{limit}", 50)
             ours = [x["prediction"] for x in evaluate(Subjects(export), test, settings, cache)[1]]
             seconds, stock, same = time.perf_counter() - started, {}, {}

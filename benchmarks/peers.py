@@ -6,12 +6,12 @@
 import gc
 import json
 import os
+import random
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from vlgraft.data.image_lines import FLATTEN_IMAGES
 from vlgraft.model.device import DTYPES, peak_memory_gb, resolve_precision
 
 ON_GPU = torch.cuda.is_available()
+HAS_TORCHVISION = hf.utils.is_torchvision_available()
 ADAPTED = r"(?!.*vision_tower).*\.(q|k|v|o|gate|up|down)_proj"
 UNSCORED = -100
 
@@ -49,6 +50,7 @@ def build_model(folder: Path, case: Case) -> tuple[Any, Any]:
     is_whole = "language" in case.work.parts
     dtype = torch.float32 if is_whole else DTYPES[resolve_precision("auto")]
     model = hf.AutoModelForCausalLM.from_pretrained(folder / "language", dtype=dtype)
+    model.config.use_cache = False
     processor = hf.AutoTokenizer.from_pretrained(folder / "language")
     if case.work.has_images:
         model, processor = _as_llava(folder / "vision", model, processor)
@@ -90,7 +92,7 @@ def _as_llava(folder: Path, language: Any, tokenizer: Any) -> tuple[Any, Any]:
     llava.lm_head = language.lm_head
     square = dict.fromkeys(("height", "width"), config.image_size)
     processor = hf.LlavaProcessor(
-        hf.SiglipImageProcessorPil(size=square),
+        (hf.SiglipImageProcessor if HAS_TORCHVISION else hf.SiglipImageProcessorPil)(size=square),
         tokenizer,
         config.patch_size,
         chat_template=FLATTEN_IMAGES + tokenizer.chat_template,
@@ -136,7 +138,7 @@ def collate(processor: Any, rows: Sequence[Any], whole_logits: bool, multiple: i
         "attention_mask"
     ]  # Padding comes last, so plain causal attention is right, and faster.
     if not whole_logits:
-        batch["labels"] = batch["labels"][:, int(starts.min()) - 1 :]
+        batch["labels"] = batch["labels"][:, (int(starts.min()) - 1) // multiple * multiple :]
         batch["logits_to_keep"] = batch["labels"].shape[1]
     return batch
 
@@ -144,12 +146,12 @@ def collate(processor: Any, rows: Sequence[Any], whole_logits: bool, multiple: i
 def train(
     peer: str, model: Any, processor: Any, rows: Sequence[Any], micro_batch: int, **options: Any
 ) -> Clock:
-    """`peer` is `trainer` or `trl`, followed by any of `+liger` and `+compile`."""
+    """`peer` is `trainer` or `trl`, followed by any of `+liger`, `+compile` and `+flat`."""
     kind, *extras = peer.split("+")
     workers = min(12, (os.cpu_count() or 1) - 2) if ON_GPU else 0
     shared = {
         "per_device_train_batch_size": micro_batch,
-        "train_sampling_strategy": "group_by_length",
+        "train_sampling_strategy": "sequential",  # `grouped` has put the rows in order.
         "bf16": ON_GPU,
         "use_cpu": not ON_GPU,
         "optim": "adamw_torch_fused",
@@ -162,12 +164,13 @@ def train(
         "disable_tqdm": True,
         "report_to": "none",
         "logging_strategy": "no",
+        "logging_nan_inf_filter": False,  # It would wait for the GPU after every batch.
         "save_strategy": "no",
     } | options
     dataset, clock = Dataset.from_list([chat_row(row) for row in rows]), Clock()
     with tempfile.TemporaryDirectory() as folder:
         if kind == "trainer":
-            is_fused, multiple = bool(extras), 64 if "compile" in extras else 1
+            is_fused, multiple = "liger" in extras, 64 if "compile" in extras else 1
             collator = partial(collate, processor, whole_logits=is_fused, multiple=multiple)
             trainer = hf.Trainer(model, hf.TrainingArguments(folder, **shared), collator, dataset)
         else:
@@ -177,10 +180,11 @@ def train(
                 from datasets import Image as ImageColumn
 
                 dataset = dataset.cast_column("image", ImageColumn())
-            # Flattening a batch is exact only with FlashAttention, and TRL refuses it with images.
-            flat = "image" not in rows[0] and hf.utils.is_flash_attn_2_available()
-            if flat:
-                model.set_attn_implementation("flash_attention_2")
+            if flat := "flat" in extras:  # A batch as one row with no padding: for text only.
+                has_flash = hf.utils.is_flash_attn_2_available()
+                model.set_attn_implementation(
+                    "flash_attention_2" if has_flash else "flex_attention"
+                )
             config = trl.SFTConfig(folder, max_length=None, padding_free=flat, **shared)
             trainer = trl.SFTTrainer(model, config, None, dataset, processing_class=processor)
         trainer.remove_callback(hf.PrinterCallback)
@@ -189,38 +193,52 @@ def train(
     return clock
 
 
-def try_batch_sizes(peer: str, model: Any, processor: Any, rows: list[Any], case: Case) -> Any:
-    """Rows per second at each, on rows that are grouped as well as in a long epoch."""
-    step, rates = case.settings.batch_size, {}
+def grouped(rows: list[Any], size: int, num_rows: int) -> list[Any]:
+    """Batches of neighbours by length, in a random order. The Trainer's own sampler comes near
+    that only in a long epoch. Fewer than all rows are drawn evenly from the short to the long."""
     ordered = sorted(rows, key=lambda row: chat_row(row)["length"])
-    if ON_GPU:
-        sizes, sample = [step // 2**n for n in range(5)], rows[: 4 * step]
-    else:
-        sizes, sample = [4, 2, 1], ordered[len(rows) // 2 :][:4]
-    for number, size in enumerate(sizes):
-        if len(rates) == (2 if ON_GPU else 3):  # On a GPU, the largest two that fit.
-            break
-        passes = 2 if ON_GPU or not number else 1  # The first meets new shapes and new memory.
+    stride = len(rows) // num_rows * size
+    starts = range(stride // size // 2 * size, len(rows), stride)
+    batches = [ordered[start : start + size] for start in starts]
+    random.Random(0).shuffle(batches)
+    return [row for batch in batches for row in batch]
+
+
+def try_batch_sizes(peer: str, model: Any, processor: Any, rows: list[Any], case: Case) -> Any:
+    """Tokens for each second at each size, from the largest that fits downwards."""
+    step, rates = case.settings.batch_size, dict[int, float]()
+    for size in [step // 2**n for n in range(6)] if ON_GPU else [4, 2, 1]:
+        # A CPU has time for one batch of middling rows.
+        sample = grouped(rows, size, min(len(rows), 4 * step)) if ON_GPU else grouped(rows, 4, 4)
+        passes = 2 if ON_GPU or not rates else 1  # The first meets new shapes and new memory.
         options = {"gradient_accumulation_steps": step // size, "num_train_epochs": passes}
         try:
             marks = train(peer, model, processor, sample, size, **options).marks
-            rates[size] = len(sample) / (marks[-1] - marks[-1 - (len(marks) - 1) // passes])
+            seconds = marks[-1] - marks[-1 - (len(marks) - 1) // passes]
+            rates[size] = sum(chat_row(row)["length"] + case.patches for row in sample) / seconds
         except torch.OutOfMemoryError:
             model.zero_grad()
         gc.collect()
         torch.cuda.empty_cache()
+        if len(rates) == (1 if "compile" in peer else 3):  # Each size would compile for minutes.
+            break
     return rates
 
 
-def time_epochs(
+def time_epoch(
     peer: str, model: Any, processor: Any, rows: list[Any], case: Case, size: int
 ) -> Any:
-    """On a CPU only one, as a peer keeps nothing that would make the second faster."""
+    """A peer keeps nothing of its images, so on a GPU its second epoch stands for the first.
+
+    That leaves out all that it spends on compiling and on new shapes.
+    """
     options = {"gradient_accumulation_steps": case.settings.batch_size // size}
     options |= {"num_train_epochs": 2 if ON_GPU else 1, "learning_rate": case.settings.lr}
-    marks = train(peer, model, processor, rows, size, **options).marks
+    marks = train(peer, model, processor, grouped(rows, size, len(rows)), size, **options).marks
+    first, last = marks[case.steps_in_epoch] - marks[0], marks[-1] - marks[-1 - case.steps_in_epoch]
     return {
-        "step_seconds": [end - start for start, end in pairwise(marks)],
+        "rows_per_second": round(len(rows) / min(first, last), 3),
+        "compile_seconds": round(max(0, first - last), 1),
         "startup_seconds": round(marks[0] - psutil.Process().create_time(), 1),
         "peak_memory_gb": peak_memory_gb(),
     }
@@ -229,7 +247,7 @@ def time_epochs(
 def main(name: str, peer: str, folder: str, rows_file: str, size: str = "") -> None:
     case = next(each for each in CASES if each.name == name)
     rows = [json.loads(line) for line in Path(rows_file).read_text().splitlines()]
-    work: Any = partial(time_epochs, size=int(size)) if size else try_batch_sizes
+    work: Any = partial(time_epoch, size=int(size)) if size else try_batch_sizes
     print(json.dumps(work(peer, *build_model(Path(folder), case), rows, case)))
 
 

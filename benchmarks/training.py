@@ -12,8 +12,8 @@ import time
 from fnmatch import fnmatch
 from functools import cache
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ FOLDER = (paths.CACHE / "benchmark").absolute()  # Models and images stay betwee
 REPORT = paths.report("benchmark").absolute()
 USUAL_CASES = ["135m/*", "0.5b/*", "7b/*"] if ON_GPU else ["135m/projector/*", "135m/lora/*"]
 PEERS = ["trainer+liger", "trainer+compile", "trl+liger"] if ON_GPU else ["trainer", "trl"]
-COMPILING_STEP = 4  # A step that takes this many times the median is taken to be compiling.
+GPU_TEXT_PEERS = ["trl+liger+flat"] * ON_GPU
 
 
 def rows_file(case: Case) -> Path:
@@ -57,17 +57,20 @@ def time_ours(case: Case) -> dict[str, Any]:
         commands.init(workspace, rows, settings)
         before = ("snapshot", "tokenizer", f"prepare@{stage}")
         found = {"prepare_seconds": round(sum(commands.stage(x, workspace) for x in before), 1)}
-        kernels = {"TORCHINDUCTOR_CACHE_DIR": str(workspace / "kernels")}
-        commands.stage(stage, workspace, **kernels)
-        report, seconds = _read_run(workspace, stage)
-        if ON_GPU:  # With the kernels that the first run compiled.
-            commands.run("rm", "-r", paths.CHECKPOINTS, cwd=workspace)
-            commands.stage("snapshot", workspace)
-            commands.stage(stage, workspace, **kernels)
-            again, later = _read_run(workspace, stage)
-            found["warm_seconds_to_end_of_step_1"] = round(again["startup_seconds"] + later[0], 1)
+        # A GPU runs it twice: the second time with the compiled kernels, and nothing else, kept.
+        for start in ("cold", "warm")[: 1 + ON_GPU]:
+            commands.run("rm", "-rf", paths.CHECKPOINTS, paths.FEATURE_CACHE, cwd=workspace)
+            commands.stage(stage, workspace, TORCHINDUCTOR_CACHE_DIR=str(workspace / "kernels"))
+            report, seconds = _read_run(workspace, stage)
+            first, later = seconds[: case.steps_in_epoch], seconds[case.steps_in_epoch :]
+            if ON_GPU:  # Packs have one shape, so all compiling falls in step 1.
+                found[f"{start}_seconds_to_step_1"] = round(report["startup_seconds"] + first[0], 1)
+                found[f"{start}_compile_seconds"] = round(first[0] - max(first[1:]), 1)
+                first[0] = max(first[1:])
     # The first images are encoded before step 1, and belong to the epoch all the same.
-    found |= _rates(case, seconds, report["calibration_seconds"])
+    epoch = sum(first) + report["calibration_seconds"]
+    found["rows_per_second"] = round(case.num_rows / epoch, 3)
+    found["later_rows_per_second"] = round(case.num_rows / sum(later), 3)
     found["startup_seconds"] = round(report["startup_seconds"] - report["calibration_seconds"], 1)
     found["tokens_per_row"] = report["tokens"] / report["rows"]
     return found | {key: report[key] for key in ("peak_memory_gb", "data_wait_share")}
@@ -81,8 +84,9 @@ def time_fastest_peer(case: Case) -> dict[str, Any]:
             commands.run("python", "-m", "benchmarks.peers", *arguments).splitlines()[-1]
         )
 
-    tried, failed = {}, {}
-    for peer in PEERS:
+    tried: dict[tuple[str, str], float] = {}
+    failed = {}
+    for peer in PEERS + ([] if case.work.has_images else GPU_TEXT_PEERS):
         try:
             tried |= {(peer, size): rate for size, rate in ask(peer).items()}
         except RuntimeError as error:
@@ -94,10 +98,9 @@ def time_fastest_peer(case: Case) -> dict[str, Any]:
         except RuntimeError as error:  # The epoch's longest rows may not fit at this size.
             failed[f"{peer} at {size}"] = str(error).strip().splitlines()[-1]
             continue
-        trials = {f"{name} at {rows}": round(rate, 3) for (name, rows), rate in tried.items()}
-        found |= _rates(case, found.pop("step_seconds"))
+        trials = {f"{name} at {rows}": round(rate) for (name, rows), rate in tried.items()}
         return {"name": peer, "micro_batch": int(size), **found, "tried": trials, "failed": failed}
-    sys.exit(f"No peer could run {case.name}: {failed}")
+    raise RuntimeError(f"No peer could run {case.name}: {failed}")
 
 
 def compare(case: Case) -> dict[str, Any]:
@@ -131,33 +134,22 @@ def compare(case: Case) -> dict[str, Any]:
 
 
 def _read_run(workspace: Path, stage: str) -> tuple[dict[str, Any], list[float]]:
-    steps = csv.DictReader((workspace / paths.curves(stage)).read_text().splitlines())
+    """The stage's report, and each step's seconds by the clock, logging included."""
+    steps = list(csv.DictReader((workspace / paths.curves(stage)).read_text().splitlines()))
+    later = (float(end["ended_at"]) - float(start["ended_at"]) for start, end in pairwise(steps))
     report = json.loads((workspace / paths.report(stage)).read_text())
-    return report, [float(step["step_seconds"]) for step in steps]
-
-
-def _rates(case: Case, seconds: list[float], extra: float = 0) -> dict[str, Any]:
-    """From each step's time. Compiling is counted apart, by the same rule for both sides."""
-    first, later = seconds[: case.steps_in_epoch], seconds[case.steps_in_epoch :]
-    usual = median(first)
-    compiling = sum(each - usual for each in first if each > COMPILING_STEP * usual)
-    return {
-        "rows_per_second": round(case.num_rows / (sum(first) + extra - compiling), 3),
-        "later_rows_per_second": round(case.num_rows / sum(later), 3) if later else None,
-        "compile_seconds": round(compiling, 1),
-    }
+    return report, [float(steps[0]["step_seconds"]), *later]
 
 
 def _operations_per_row(case: Case, tokens: float, rows_per_image: int) -> float:
     """An estimate of the products that must be done: none for padding, attention or adapters."""
     _, vision, text = SIZES[case.size]
-    patches = (vision.image_size // vision.patch_size) ** 2 * case.work.has_images
     width, grouping = text.hidden_size, text.num_key_value_heads / text.num_attention_heads
     decoder = (
         text.num_hidden_layers * width * (2 * width * (1 + grouping) + 3 * text.intermediate_size)
     )
     encoder = vision.hidden_size * (4 * vision.hidden_size + 2 * vision.intermediate_size)
-    own, shared = tokens - patches, patches / max(1, rows_per_image)
+    own, shared = tokens - case.patches, case.patches / max(1, rows_per_image)
     is_whole = "language" in case.work.parts
     head = width * text.vocab_size * own * (1 if is_whole else 0.6)
     passes = 6 if is_whole else 4

@@ -22,6 +22,7 @@ def main(settings: Settings) -> None:
     with tracked_run("export", settings) as run:
         models = pinned_models(settings)
         counts = {split: read_report(f"prepare_{split}") for split in SPLITS}
+        counts |= {split: counts["test"][split] for split in settings.splits[len(SPLITS) :]}
         results, targets = Results.load(paths.SCORES), serving_targets(models)
         shutil.rmtree(paths.EXPORT, ignore_errors=True)
         shutil.copytree(paths.MERGED, paths.EXPORT, copy_function=link_or_copy)

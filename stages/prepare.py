@@ -49,7 +49,7 @@ def main(settings: Settings) -> None:
 
 def report(split: str, tally: Tally, sets: dict[str, Tally]) -> str:
     """Writes the reports, and returns their first lines for the terminal."""
-    write_report(f"prepare_{split}", tally.counts() | {x: sets[x].counts() for x in sets})
+    write_report(f"prepare_{split}", tally.counts() | {split_of(x): sets[x].counts() for x in sets})
     rejections = [remark for each in (tally, *sets.values()) for remark in each.rejections]
     notes = [remark for each in (tally, *sets.values()) for remark in each.notes]
     details = ""

@@ -92,7 +92,9 @@ def _follow(
                     emit(
                         stage=stage, validation_losses=list(done.validation_losses.values()), **news
                     )
-        curves = [{"step": each.step} | step_metrics(each, done) for each in done.steps]
+        curves = [
+            {"step": x.step, "ended_at": x.ended_at} | step_metrics(x, done) for x in done.steps
+        ]
         write_curves(stage, curves)
         write_report(stage, run_metrics(training) | sizes)
         write_details(training, details)

@@ -5,6 +5,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_SECRET_ACCESS_KEY="testing",
     HF_HUB_OFFLINE="1",
+    NVIDIA_TF32_OVERRIDE="0",  # Or fp32 convolutions on a GPU would not match those on the CPU.
     OMP_NUM_THREADS="1",  # Tiny models gain nothing from threads, and test workers share the cores.
 )
 for name in ("AWS_PROFILE", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "PREFECT_API_URL"):

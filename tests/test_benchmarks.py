@@ -25,6 +25,7 @@ def test_peer_has_the_same_tokens_targets_and_trained_weights(tmp_path, work):
     ours = read_rows(prepared(tmp_path, graft, rows, 2048), range(6))
 
     model, processor = peers.build_model(tmp_path, case)
+    model.float()
     whole, cut = (
         peers.collate(processor, list(map(peers.chat_row, rows)), x, 1) for x in (True, False)
     )

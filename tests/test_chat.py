@@ -118,6 +118,7 @@ def test_command_answers_once_or_converses(chat, folder, monkeypatch):
     assert said == printable(f"{first}\n{second}\n{first}").split()
     for arguments, message in {
         ("What?",): "There is no model in artifacts/export",
+        ("猫/狗",): "There is no model in artifacts/export",
         ("my/model",): "There is no model in my/model",
         ("what", "is", "it"): "in quotes",
         ("export", "<image> or <image>", "--image", "a.png"): "2 <image> placeholder(s) but 1",
@@ -129,5 +130,7 @@ def test_command_answers_once_or_converses(chat, folder, monkeypatch):
 def test_text_model_chats_and_takes_no_image(tmp_path):
     chat = Chat(exported(tmp_path, new_graft(base_models(tmp_path, vision=None))))
     assert chat.ask("What?", sampling=SHORT)
+    with pytest.raises(UserError, match="There is no model in artifacts/exprot"):
+        Chat("artifacts/exprot")
     with pytest.raises(UserError, match="text model"):
         chat.ask("What?", [Image.new("RGB", (4, 4))])

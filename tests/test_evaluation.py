@@ -171,7 +171,8 @@ def test_controls_are_a_grey_image_and_the_model_before_fine_tuning(tmp_path, fa
     assert [x["prediction_blank_images"] for x in found] == [x["prediction"] for x in answers]
 
 
-def test_likeliest_option_and_a_baseline_agree_with_plain_transformers(tmp_path):
+def test_likeliest_option_and_a_baseline_agree_with_plain_transformers(tmp_path, monkeypatch):
+    monkeypatch.setattr("vlgraft.evaluation.baseline.resolve_precision", lambda _: "fp32")
     graft = new_graft(base_models(tmp_path, spare_tokens=4))
     trios = [
         ["red", "green", "teal"],
@@ -189,6 +190,8 @@ def test_likeliest_option_and_a_baseline_agree_with_plain_transformers(tmp_path)
         losses = list(map(RowByRow(graft).summed_loss, read_rows(written, range(len(written)))))
         expected.append(dict(zip("ABC", losses, strict=True)))
     folder = exported(tmp_path, graft)
+    config = GenerationConfig.from_pretrained(folder, repetition_penalty=9.0)  # To be left behind.
+    config.save_pretrained(folder)
     settings = Settings(
         evaluate={"max_new_tokens": 4, "controls": [], "metrics": ["multiple_choice"]}
     )

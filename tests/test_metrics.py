@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -13,12 +14,13 @@ from scipy.stats import bootstrap
 from sklearn.metrics import accuracy_score, precision_recall_fscore_support
 
 import tiny
-from helpers import base_models, new_graft, prepared
+from helpers import base_models, new_graft, prepared, read
 from vlgraft.config.evaluation import Scoring
+from vlgraft.evaluation.choices import chosen_option, find_choice
 from vlgraft.evaluation.grading import Grading
 from vlgraft.evaluation.measures import mean_of
 from vlgraft.evaluation.overlap import words
-from vlgraft.evaluation.questions import chosen_option, find_choice, read_questions
+from vlgraft.evaluation.questions import read_questions
 from vlgraft.evaluation.results import Response
 from vlgraft.evaluation.short_answers import is_exact_match, vqa_accuracy, vqa_normalised
 
@@ -94,6 +96,7 @@ def test_vqa_normalises_as_the_challenge_does():
     [
         *(("A", 0), ("b.", 1), ("(C)", 2), ("B) Dog", 1), ("**B**", 1), ("The answer is B.", 1)),
         *(("dog", 1), ("A cat", 0), ("B vitamins", 2), ("C\nbecause", 2)),
+        *(("B\u3002", 1), ("A. a cat", 0), ("A, C", None), ("A, and B", None)),
         *(("", None), (" ", None), ("A dog", None), ("D", None), ("A or B", None), ("Both", None)),
     ],
 )
@@ -109,6 +112,9 @@ def test_an_answer_names_an_option_or_none(answer, option):
         ("Which?\nA. Bat\nB. Wren", "B. Wren", ["A. Bat", "B. Wren"]),
         ("Which?\nA. Bat\nB. Wren", "The answer is A.", ["The answer is A.", "The answer is B."]),
         ("1. Look\n2. Think\nWhich: (a) Bat, (b) Wren", "(b)", ["(a)", "(b)"]),
+        ("Which?\nA.猫\nB.狗", "B", ["A", "B"]),
+        ("Both:\n1. Colour?\n2. How many?", "1. It is red\n2. There are three", None),
+        ("Which?\nA. Bat\nB. Wren\nC. Owl", "B, C", None),
         ("Steps:\n1. Look\n2. Think\nWhat next?", "Act", None),
     ],
 )
@@ -128,6 +134,32 @@ def test_multiple_choice_by_letter_and_by_likelihood(questions_of, columns):
     assert (scores["choice_by_letter"], scores["choice_by_likelihood"]) == (0.5, 0.75)
 
 
+def test_reference_that_is_an_option_names_that_one():
+    assert find_choice("Worm?\nA. C. elegans\nB. E. coli\nC. B. subtilis", "C. elegans").right == 0
+    assert find_choice("Recessive?\nA. FF\nB. Ff\nC. ff", "ff").right == 2
+
+
+def test_short_answers_and_sentences_in_one_set_each_get_their_own_metrics(questions_of):
+    sentences = [f"there is a red square in the picture {n}" for n in range(5)]
+    rows = [
+        {"question": "Colour?", "answers": ["オレンジ"] * 10, "image": f"{n}.png"} for n in range(3)
+    ]
+    rows.append({"question": "What?", "answers": sentences})
+    scores = graded(questions_of(rows), ["オレンジ", "オムレツ", "", sentences[0]]).scores["model"]
+    found = {name: (scores[name].count, scores[name].value) for name in ("vqa_accuracy", "rouge_l")}
+    assert found == {"vqa_accuracy": (3, pytest.approx(1 / 3)), "rouge_l": (1, 1)}
+
+
+@pytest.mark.parametrize("sample", [{"limit": 4}, {"fraction": 0.1}])
+def test_sample_of_a_test_set_keeps_all_the_captions_of_an_image(tmp_path, sample):
+    for number in range(10):
+        tiny.picture(tmp_path / f"{number}.png", number)
+    rows = [{"image": f"{n % 10}.png", "caption": f"Number {n}"} for n in range(40)]
+    counts = Counter(each.images for each in read(tmp_path, rows, stage="test", **sample).records)
+    assert (1 < len(counts) <= 4, set(counts.values())) == (True, {4})
+    assert len(read(tmp_path, rows, **sample).records) == 4
+
+
 def test_yes_and_no_are_scored_as_scikit_learn_scores_them(questions_of):
     rng = random.Random(0)
     texts = {"Yes": 1, "yes, there is. Not two": 1, "A dog": 1, "No.": 0, "There is not one": 0}
@@ -138,7 +170,8 @@ def test_yes_and_no_are_scored_as_scikit_learn_scores_them(questions_of):
     assert [scores[f"yes_no_{x}"] for x in ("precision", "recall", "f1")] == pytest.approx(expected)
     assert scores["yes_no_accuracy"] == accuracy_score(truths, guesses)
     assert scores["yes_share"] == np.mean(guesses)
-    assert values(graded(questions, [""] * 40))["yes_no_accuracy"] == 0
+    mute = values(graded(questions, [""] * 40))
+    assert (mute["yes_no_accuracy"], mute["yes_share"]) == (0, 0)
 
 
 def test_captions_of_one_image_are_its_references_for_bleu_rouge_and_cider(questions_of):
@@ -223,4 +256,6 @@ def test_verdict_says_whether_the_model_looks_at_the_image(questions_of):
 
 def test_metric_that_fits_no_question_is_reported(questions_of):
     result = graded(questions_of(asked(["red"])), ["red"], metrics=["vqa_accuracy"])
+    unclear = graded(questions_of(asked(["Owl"], choices=["Bat", "Wren"])), ["Owl"])
+    assert unclear.remarks == ["1 reference(s) do not name one of their row's choices."]
     assert result.remarks == ["vqa_accuracy applies to none of these questions."]

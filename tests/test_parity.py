@@ -103,6 +103,12 @@ def test_attention_in_many_runs_and_every_product_by_onednn(tmp_path, monkeypatc
     assert_matches_reference(graft, model, one_batch(tmp_path, graft, model.dense_shape()))
 
 
+def test_spare_tokens_with_rows_of_zeros_do_not_stop_a_deep_model_from_packing(tmp_path):
+    graft = new_graft(base_models(tmp_path, spare_tokens=9000, num_hidden_layers=30), lora=False)
+    graft.head.weight[len(graft.tokenizer) :] = 0
+    assert graft.packed(256).shares_packs
+
+
 def test_changing_one_row_does_not_move_another(tmp_path):
     graft = new_graft(base_models(tmp_path))
     model = graft.packed(256)

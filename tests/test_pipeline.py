@@ -160,10 +160,12 @@ def test_named_sets_a_baseline_and_a_benchmark_join_the_report(workspace):
     assert workspace.repro() == ["snapshot", *PREPARE, "evaluate", "export", "record"]
     scores, output = workspace.report("evaluate"), workspace.output
     page = (workspace.root / "reports/report.html").read_text()
+    card = (workspace.root / "artifacts/export/README.md").read_text()
     metrics = workspace.mlflow_runs("evaluate")[-1][0].data.metrics
     (workspace.root / "params.yaml").write_text(before)
     assert workspace.repro() == ["snapshot", "record"]
 
+    assert ("| odd | odd.jsonl | 2 |" in card, str(data) in card) == (True, False)
     assert "odd: 2 rows, 2 images" in output
     assert "odd.jsonl, row 1: its image is also trained on" in output
     assert scores["exact_match_baseline"] == scores["exact_match"]

@@ -48,6 +48,11 @@ def test_snippet_in_the_card_runs(tmp_path, monkeypatch, options):
     assert [each.strip() for each in printed] == [Chat(folder).ask(*question)]
 
 
+def test_no_file_of_the_export_names_a_folder_of_this_machine(shipped):
+    folder, _, _ = shipped
+    assert [x.name for x in folder.glob("export/*") if str(folder).encode() in x.read_bytes()] == []
+
+
 def test_unmerged_adapter_loads_with_stock_peft(shipped):
     folder, graft, _ = shipped
     base, ids = AutoModelForCausalLM.from_pretrained(folder / "language"), torch.arange(9)[None]

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from vlgraft.errors import UserError
+
 PARAMS = Path("params.yaml")
 EXPERIMENTS = Path("experiments.yaml")
 SCHEDULES = Path("schedules.yaml")
@@ -50,6 +52,12 @@ def trial_name() -> str | None:
     """If this workspace is one."""
     trials = MLFLOW_STORE.resolve().parent / TRIALS
     return str(Path.cwd().relative_to(trials)) if Path.cwd().is_relative_to(trials) else None
+
+
+def check_is_export(folder: Path) -> None:
+    """transformers would take the name of a missing folder for a Hub id."""
+    if not any((folder / name).is_file() for name in ("config.json", "extras.json")):
+        raise UserError(f"There is no model in {folder}. Run `dvc repro`, or name an export.")
 
 
 def prepared(split: str) -> Path:

@@ -1,5 +1,7 @@
 """`vlgraft chat`: one answer, or a conversation."""
 
+import os
+import re
 import shlex
 import sys
 from contextlib import closing, suppress
@@ -13,6 +15,7 @@ from vlgraft.errors import UserError
 if TYPE_CHECKING:
     from vlgraft.chat.session import Chat, Sampling
 
+PATH_LIKE = re.compile(r"[\w.~-]*(/[\w.,=-]*)+", re.ASCII)
 HELP = "/image FILE adds an image to your next message. /reset starts afresh. /exit or Ctrl-D ends."
 
 
@@ -20,12 +23,10 @@ def folder_and_prompt(words: list[str]) -> tuple[Path, str | None]:
     """Both are optional, so a lone argument is the folder only if it looks like one."""
     if len(words) > 2:
         raise UserError("Put the prompt in quotes, so that it is one argument.")
-    is_path = bool(words) and ("/" in words[0] and " " not in words[0])
-    with suppress(OSError):  # A prompt may be too long for a file's name.
-        is_path = is_path or (bool(words and words[0]) and Path(words[0]).is_dir())
+    # Unlike `Path`, `os.path` takes a text that is too long for a name as no file.
+    is_path = words and (PATH_LIKE.fullmatch(words[0]) or os.path.isdir(words[0]))  # noqa: PTH112
     folder, *prompt = words if is_path or len(words) == 2 else [str(paths.EXPORT), *words]
-    if not any((Path(folder) / name).is_file() for name in ("config.json", "extras.json")):
-        raise UserError(f"There is no model in {folder}. Run `dvc repro`, or name an export.")
+    paths.check_is_export(Path(folder))  # Before the seconds that importing takes.
     return Path(folder), prompt[0] if prompt else None
 
 
@@ -65,7 +66,6 @@ def _image_file(typed: str) -> Path:
     names = [typed]
     with suppress(ValueError):
         names += shlex.split(typed)[:1]
-    for path in (Path(name).expanduser() for name in names):
-        if path.is_file():
-            return path
+    for name in filter(os.path.isfile, map(os.path.expanduser, names)):
+        return Path(name)
     raise UserError(f"There is no file {typed}." if typed else HELP)

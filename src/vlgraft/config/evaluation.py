@@ -76,9 +76,15 @@ class EvaluateSettings(Scoring):
     benchmarks: Benchmarks = Field(Benchmarks(), description="Public benchmarks")
 
     @model_validator(mode="after")
-    def _names_are_distinct(self) -> Self:
-        is_taken = MAIN_SET in (self.sets or ())
-        return self.refusing({f"the set {MAIN_SET} is data.test, so choose another name": is_taken})
+    def _options_fit_together(self) -> Self:
+        is_mute = all(each.metrics == [] for each in self.scorings.values())
+        problems = {
+            f"the set {MAIN_SET} is data.test, so choose another name": MAIN_SET
+            in (self.sets or ()),
+            "a baseline has no loss to compare, so it needs metrics": self.baseline.model
+            and is_mute,
+        }
+        return self.refusing(problems)
 
     @property
     def scorings(self) -> dict[str, Scoring]:

@@ -44,7 +44,7 @@ class Summary(msgspec.Struct):
     formats: dict[str, int] = {}  # How many rows have each.
     remarks: list[Remark] = []
     columns: list[str] = []  # Those that scores can be broken down by.
-    sample: list[int] | None = None  # The rows that a limit kept.
+    sample: list[int] | None = None  # The rows in use, if the catalog holds others too.
 
 
 class _Index(msgspec.Struct):
@@ -71,7 +71,9 @@ class Catalog:
             np.frombuffer(data, dtype) for data, dtype in zip(index.arrays, types, strict=True)
         )
         sample = self.summary.sample
-        self.in_sample = np.isin(self.rows, sample) if sample else np.ones(len(self.rows), bool)
+        self.in_sample = np.ones(len(self.rows), bool)
+        if sample is not None:
+            self.in_sample = np.isin(self.rows, sample)
 
     def records(self, chunk: int) -> list[Record]:
         data = self._read(*self._offsets[chunk : chunk + 2])

@@ -62,12 +62,13 @@ class SourceReader:
         catalog = _open_catalog(path)
         if catalog is None or catalog.summary.stamp != stamp:
             summary = Summary(stamp, remarks=remarks)
-            scan = Scan(settings, entries, store, self._settings.seed, self._cache)
+            seed, is_test = self._settings.seed, is_for_testing(split)
+            scan = Scan(settings, entries, store, seed, self._cache, is_test)
             with writing_whole(path) as file:
                 chunks = scan.chunks(summary, self._settings.hardware.num_workers)
                 write_catalog(file, chunks, summary)
             catalog = Catalog(path)
-        if not len(catalog.rows):
+        if not catalog.in_sample.any():
             within = f" in a fraction of {settings.fraction}" if settings.fraction < 1 else ""
             raise UserError(f"{settings_key(split)}.source: {settings.source} has no rows{within}.")
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from vlgraft.config.data import SourceSettings
 from vlgraft.console import progress
 from vlgraft.data.catalog import Chunk, Summary
+from vlgraft.data.digests import combined_digest
 from vlgraft.data.formats.columns import Columns, plain_name
 from vlgraft.data.formats.labels import row_labels
 from vlgraft.data.formats.rows import RowParser
@@ -21,6 +22,7 @@ from vlgraft.data.readers.files import FileReader
 from vlgraft.data.readers.folders import Entry
 from vlgraft.data.readers.raw import JsonText, RawRow, WholeFile
 from vlgraft.data.records import (
+    Dialogue,
     Origin,
     Passage,
     Record,
@@ -51,11 +53,18 @@ class Parsed(NamedTuple):
     formats: Counter[str]
     columns: set[str]
     labelled: set[str]  # The columns that hold labels.
+    prompts: list[tuple[int, str]]  # A row, and a digest of its images and what it asks.
 
 
 class Scan:
     def __init__(
-        self, settings: SourceSettings, entries: list[Entry], store: Store, seed: int, cache: Path
+        self,
+        settings: SourceSettings,
+        entries: list[Entry],
+        store: Store,
+        seed: int,
+        cache: Path,
+        is_test: bool,
     ) -> None:
         self._settings, self._entries, self._store = settings, entries, store
         self._columns = Columns(settings.columns)
@@ -64,6 +73,10 @@ class Scan:
         self._streamed = bool(settings.limit) and is_remote(entries[0].file.location)
         if self._streamed:
             self._entries = random.Random(seed).sample(entries, len(entries))
+        # An image's captions are one question's references, so a sample must have all or none.
+        is_sampled = bool(settings.limit) or settings.fraction < 1
+        self._completes = is_test and is_sampled and not self._streamed
+        self._admitted: list[int] = []
         images = settings.images
         self._images = images if not images or is_remote(images) else str(Path(images).expanduser())
 
@@ -72,14 +85,20 @@ class Scan:
         if not self._streamed:
             self._store.download_all([entry.file for entry in self._entries])
         formats, columns, labelled = Counter[str](), set[str](), set[str]()
+        prompts: list[tuple[int, str]] = []
         for parsed in in_workers(self._parse, _batched(self._items(summary)), num_workers):
             formats += parsed.formats
             columns |= parsed.columns
             labelled |= parsed.labelled
+            prompts += parsed.prompts
             yield parsed.chunk
         summary.columns = sorted(labelled)
         summary.formats = dict(formats.most_common())
         summary.sample = self._sampler.reservoir if self._settings.limit else None
+        if self._completes:
+            drawn = set(summary.sample or self._admitted)
+            asked = {prompt for row, prompt in prompts if row in drawn}
+            summary.sample = sorted(drawn | {row for row, prompt in prompts if prompt in asked})
         for purpose, name in self._columns.mapped.items():
             if name not in columns:
                 found = ", ".join(sorted(columns)[:20]) or "none"
@@ -109,7 +128,9 @@ class Scan:
             progress(rows, f"Reading {self._settings.source}", "rows", delay=1) as bar,
         ):
             for index, (name, row, (fields, size, container)) in enumerate(bar):
-                if self._sampler.admits(index):
+                if (is_admitted := self._sampler.admits(index)) and self._completes:
+                    self._admitted.append(index)
+                if is_admitted or self._completes:
                     origin = Origin(index, name, row)
                     if isinstance(fields, WholeFile):
                         kind = f"{fields.format} in {container}"
@@ -152,7 +173,12 @@ class Scan:
                 records += parsed
                 formats[f"{name} in {container}"] += 1
         labelled = {name for each in records for name, _ in each.origin.columns}
-        return Parsed(Chunk.of(records), formats, set(map(plain_name, columns)), labelled)
+        prompts = [
+            (each.origin.index, combined_digest([*each.images, *(x.text for x in each.turns[:-1])]))
+            for each in (records if self._completes else ())
+            if isinstance(each, Dialogue) and each.images
+        ]
+        return Parsed(Chunk.of(records), formats, set(map(plain_name, columns)), labelled, prompts)
 
 
 def _in_turns(files: Iterator[Iterator[Any]], width: int) -> Generator[Any, None, None]:

@@ -57,6 +57,15 @@ def ask_everyone(
     longest += settings.evaluate.max_new_tokens + settings.model.num_prompt_tokens
     device, trust = local_device(), settings.model.trust_remote_code
 
+    if subjects.baseline:  # First, as its settings can only be checked by loading it.
+        options = settings.evaluate.baseline.processor or {}
+        baseline = BaselineModel(subjects.baseline, options, bool(settings.model.vision))
+        for exam in exams:
+            label = _label(exam, BASELINE)
+            found[exam.name][BASELINE] = baseline.respond(exam.questions, exam.limit, label)
+        del baseline
+        _free_memory()
+
     responder = Responder.of_export(load_export(subjects.export, device, trust), longest, cache)
     for exam in exams:
         for subject in (MODEL, *exam.swaps):
@@ -71,12 +80,6 @@ def ask_everyone(
         del responder
         _free_memory()
 
-    if subjects.baseline:
-        options = settings.evaluate.baseline.processor or {}
-        baseline = BaselineModel(subjects.baseline, options, bool(settings.model.vision))
-        for exam in exams:
-            label = _label(exam, BASELINE)
-            found[exam.name][BASELINE] = baseline.respond(exam.questions, exam.limit, label)
     return found
 
 

@@ -21,6 +21,7 @@ from vlgraft.model.device import DTYPES, local_device, resolve_precision
 from vlgraft.model.weights import load_frozen
 
 BATCH_SIZES = {"cpu": 4, "cuda": 16}  # Modest, as some processors make 17 tiles of an image.
+KEPT_FOR_GENERATION = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
 ZERO_WIDTH_SPACE = "\u200b"
 
 
@@ -43,7 +44,11 @@ class BaselineModel:
         self._model = load_frozen(pretrained, kind, dtype=dtype).to(local_device())
         tokenizer.padding_side = "left"
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        self._padding = tokenizer.pad_token_id
+        # Greedy, like our own model: its sampling settings and penalties are left behind.
+        own = self._model.generation_config
+        tokens = {name: getattr(own, name) for name in KEPT_FOR_GENERATION}
+        config = transformers.GenerationConfig(**tokens, pad_token_id=tokenizer.pad_token_id)
+        self._model.generation_config = config
         self._controls = controls = control_tokens(tokenizer)
         self._control = re.compile("|".join(map(re.escape, controls)))
 
@@ -66,8 +71,7 @@ class BaselineModel:
 
     def _answers(self, questions: list[Question], limit: int) -> list[str]:
         inputs = self._inputs(questions)
-        options = {"do_sample": False, "num_beams": 1, "pad_token_id": self._padding}
-        output = self._model.generate(**inputs, max_new_tokens=limit, **options)
+        output = self._model.generate(**inputs, max_new_tokens=limit)
         new = output[:, inputs["input_ids"].shape[1] :]
         return [x.strip() for x in self._processor.batch_decode(new, skip_special_tokens=True)]
 

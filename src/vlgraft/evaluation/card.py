@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from vlgraft.config.evaluation import SET_PREFIX
 from vlgraft.config.params import PATH_KEYS, dump_yaml
 from vlgraft.config.pretrained import BaseModels
 from vlgraft.config.schema import Settings
@@ -33,7 +34,13 @@ def model_card(
         "tags": ["vlgraft"],
     }
     data = [
-        [split, names, f"{own['rows']:,}", f"{own['images']:,}", f"{own['tokens']:,}"]
+        [
+            split.removeprefix(SET_PREFIX),
+            names,
+            f"{own['rows']:,}",
+            f"{own['images']:,}",
+            f"{own['tokens']:,}",
+        ]
         for split, own in counts.items()
         for names in [", ".join(_public(x.source) for x in settings.sources(split)) or "held out"]
         if own["rows"]
@@ -57,13 +64,14 @@ def model_card(
 def _notable(settings: Settings) -> dict[str, Any]:
     """The main settings, and all others that differ from their defaults."""
     changed = settings.model_dump(mode="json", exclude_defaults=True)
-    sections = {"seed": settings.seed} | {x: changed[x] for x in ("model", "data") if x in changed}
+    sections: dict[str, Any] = {"seed": settings.seed}
+    sections |= {x: changed[x] for x in ("model", "data") if x in changed}
     for stage in settings.training_stages:
         main = MAIN_KEYS | ({"lora"} & set(settings.parts(stage)))
         sections[stage] = settings.training(stage).model_dump(mode="json", include=main)
         for key in sorted(changed.get(stage, {}).keys() - {*main, "checkpoint"}):
             sections[stage][key] = changed[stage][key]
-    return sections
+    return sections | {key: changed[key] for key in ("evaluate",) if key in changed}
 
 
 def _is_hub_id(name: str) -> bool:

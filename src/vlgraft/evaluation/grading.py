@@ -27,8 +27,8 @@ class Grading:
         self._questions, self._responses, self._scoring = questions, responses, scoring
         self._units = [each.unit for each in questions]
         self._asked = [index for index, each in enumerate(questions) if each.turns]
-        names = chosen_metrics(questions, scoring.metrics)
-        self._measures = {x: measures(questions, own, names) for x, own in responses.items()}
+        metrics = chosen_metrics(questions, scoring.metrics)
+        self._measures = {x: measures(questions, own, metrics) for x, own in responses.items()}
         # Loss always qualifies.
         wanted = {index for index in self._asked if not questions[index].is_repeat}
         self._headline_name, self._headline = next(
@@ -123,6 +123,9 @@ class Grading:
             for name in self._scoring.metrics or ()
             if not any(map(METRICS[name].is_about, asked))
         ]
+        with_options = (x for x in asked if {"choices", "options"} & dict(x.origin.columns).keys())
+        if num_unclear := sum(not each.choice for each in with_options):
+            caveats.append(f"{num_unclear:,} reference(s) do not name one of their row's choices.")
         if limit and (num_long := sum(each.row.num_targets - 1 > limit for each in asked)):
             caveats.append(f"{num_long:,} reference(s) exceed evaluate.max_new_tokens ({limit}).")
         return caveats

@@ -8,11 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from vlgraft.evaluation import overlap, short_answers
+from vlgraft.evaluation.choices import chosen_option
 from vlgraft.evaluation.measures import Distinct, Measure, Summed, mean_of, ratio
-from vlgraft.evaluation.questions import Question, chosen_option
+from vlgraft.evaluation.questions import Question
 from vlgraft.evaluation.results import Response
 
 LONGEST_SHORT_ANSWER = 3  # Words, in a set's median reference.
+# A set of short answers that has this many sentences among them gets both kinds of metric.
+SHORTEST_SENTENCE, LEAST_SHARE_OF_SENTENCES = 7, 0.1
 GREATEST_LOG = 700  # Its exponential is still finite.
 
 
@@ -36,10 +39,10 @@ class Metric(NamedTuple):
 
 
 def measures(
-    questions: Sequence[Question], responses: Sequence[Response], names: Sequence[str]
+    questions: Sequence[Question], responses: Sequence[Response], metrics: Sequence[Metric]
 ) -> dict[str, Measure]:
     found: dict[str, Measure] = {}
-    for metric in map(METRICS.__getitem__, names):
+    for metric in metrics:
         answers = {
             index: Answered(question, own.text, own.option_losses)
             for index, (question, own) in enumerate(zip(questions, responses, strict=True))
@@ -57,18 +60,28 @@ def measures(
     return found
 
 
-def chosen_metrics(questions: Sequence[Question], named: Sequence[str] | None) -> list[str]:
+def chosen_metrics(questions: Sequence[Question], named: Sequence[str] | None) -> list[Metric]:
     """Those that are named, or else that suit the set. Exact match comes with any other."""
     asked = [each for each in questions if each.turns]
     if named is not None or not asked:
-        return list(dict.fromkeys([*named, "exact_match"])) if named else []
-    lengths = (0 if each.choice else len(overlap.words(each.reference)) for each in asked)
-    is_long = median(lengths) > LONGEST_SHORT_ANSWER
-    return [
-        name
-        for name, metric in METRICS.items()
-        if metric.for_long_answers in (None, is_long) and any(map(metric.is_about, asked))
-    ]
+        return [METRICS[x] for x in dict.fromkeys([*named, "exact_match"])] if named else []
+    lengths = {id(each): _reference_length(each) for each in asked}
+    is_long = median(lengths.values()) > LONGEST_SHORT_ANSWER
+    sentences = {key for key, length in lengths.items() if length >= SHORTEST_SENTENCE}
+    is_mixed = not is_long and len(sentences) >= LEAST_SHARE_OF_SENTENCES * len(asked)
+
+    def narrowed(metric: Metric) -> Metric:
+        def is_about(question: Question) -> bool:
+            is_own = id(question) in sentences if is_mixed else is_long
+            return metric.for_long_answers in (None, is_own) and metric.is_about(question)
+
+        return metric._replace(is_about=is_about)
+
+    return list(map(narrowed, METRICS.values()))
+
+
+def _reference_length(question: Question) -> float:
+    return 0 if question.choice else median(map(overlap.length_in_words, question.references))
 
 
 def _mean(name: str, value: Callable[[Answered], float]) -> Callable[[Answers], dict[str, Summed]]:
@@ -99,9 +112,9 @@ def _yes_no(answers: Answers) -> dict[str, Measure]:
         "yes_no_precision": lambda said, truth: (said and truth, said),
         "yes_no_recall": lambda said, truth: (said and truth, truth),
         "yes_no_f1": lambda said, truth: (2 * (said and truth), said + truth),
-        "yes_share": lambda said, _: (said, 1),
     }
-    return {name: Summed({x: own(*pairs[x]) for x in pairs}) for name, own in counts.items()}
+    scores = {name: Summed({x: own(*pairs[x]) for x in pairs}) for name, own in counts.items()}
+    return {**scores, **_mean("yes_share", lambda x: bool(short_answers.says_yes(x.text)))(answers)}
 
 
 def _rouge(answers: Answers) -> dict[str, Measure]:

@@ -22,6 +22,11 @@ def words(text: str) -> list[str]:
     return "".join([x if unicodedata.category(x)[0] in "LMN" else " " for x in text]).split()
 
 
+def length_in_words(text: str) -> float:
+    """A word has about two Han characters, or four of the other scripts that use no spaces."""
+    return sum(1 if not UNSPACED.match(x) else 0.5 if x >= "\u3400" else 0.25 for x in words(text))
+
+
 def ngrams(tokens: Sequence[str], size: int) -> list[tuple[str, ...]]:
     return list(zip(*(tokens[start:] for start in range(size)), strict=False))
 

@@ -1,10 +1,8 @@
 """A test set as questions: one for each assistant turn, asked after the true earlier ones."""
 
-import re
-import string
 from collections.abc import Sequence
 from itertools import chain, groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from datasets import Dataset
@@ -14,20 +12,7 @@ from msgspec.structs import replace
 from vlgraft.data.records import Dialogue, Origin, Turn
 from vlgraft.data.rows import IMAGE, Answer, Row, read_rows
 from vlgraft.data.steps import linked_by_images
-
-OPTION_LINE = re.compile(r"^[ \t]*\(?(\w)[.):][ \t]+(\S.*)", re.MULTILINE)
-OPTION_IN_LINE = re.compile(r"\((\w)\) +(.+?)(?=[,;]? +(?:or )?\(\w\) |$)", re.MULTILINE)
-LABELS = (string.ascii_uppercase, string.ascii_lowercase, "0123456789", "123456789")
-LEAD_IN = re.compile(r"^(?:the )?(?:correct |best )?(?:answer|option|choice)(?: is)?[: ]+", re.I)
-LEADING_LABEL = re.compile(r"\(?(\w)(?:\)|[.:,]\s|\n|\.?$)")
-
-
-class Choice(NamedTuple):
-    """What makes a question multiple choice."""
-
-    options: dict[str, str]  # The text of each label.
-    right: int
-    answers: list[str]  # Each option, written as the reference writes the right one.
+from vlgraft.evaluation.choices import Choice, find_choice
 
 
 class Question(Struct):
@@ -71,44 +56,6 @@ def read_questions(dataset: Dataset, tokenizer: Any) -> list[Question]:
 def prompt_key(row: Row) -> tuple[tuple[str, ...], tuple[int, ...]]:
     """Sorted by this, rows that share most are neighbours."""
     return tuple(x.digest for x in row.images), tuple(row.sequences[0][: row.answers[0].start])
-
-
-def chosen_option(answer: str, options: dict[str, str]) -> int | None:
-    """The one that an answer begins by naming, or spells out in full. "A cat" names none."""
-    answer = LEAD_IN.sub("", answer.replace("*", "").strip())
-    labels = [label.casefold() for label in options]
-    if (match := LEADING_LABEL.match(answer)) and match[1].casefold() in labels:
-        return labels.index(match[1].casefold())
-    texts = [text.casefold().rstrip(".") for text in options.values()]
-    spelt = answer.casefold().rstrip(".")
-    return texts.index(spelt) if spelt in texts else None
-
-
-def find_choice(question: str, reference: str) -> Choice | None:
-    """From the question's text, so that it does not matter whether a column held the options."""
-    for pattern in (OPTION_LINE, OPTION_IN_LINE):
-        found = pattern.findall(question)
-        # The last list, as the question may hold another before it.
-        for start in range(len(found) - 2, max(-1, len(found) - 27), -1):
-            labels = "".join(label for label, _ in found[start:])
-            if any(each.startswith(labels) for each in LABELS):
-                options = {label: text.strip() for label, text in found[start:]}
-                if (right := chosen_option(reference, options)) is not None:
-                    return Choice(options, right, _written_alike(options, right, reference))
-    return None
-
-
-def _written_alike(options: dict[str, str], right: int, reference: str) -> list[str]:
-    """Otherwise the right option would be the only one in the form that the model has learnt."""
-    label, text = list(options.items())[right]
-    opening = match[0] if (match := LEAD_IN.match(reference.strip())) else ""
-    rest = reference.strip().removeprefix(opening)
-    form = re.match(rf"(\W*){label}\b(\W*)({re.escape(text)})?", rest, re.IGNORECASE)
-    if not form or rest.casefold().rstrip(".") == text.casefold().rstrip("."):
-        return [opening + each for each in options.values()]
-    before, after, has_text = form.groups()
-    written = (f"{before}{x}{after}{own if has_text else ''}" for x, own in options.items())
-    return [opening + each.strip() for each in written]
 
 
 def _turns(row: Row, unit: Any) -> list[Question]:

@@ -27,7 +27,7 @@ from vlgraft.model.prompted import packed_model
 from vlgraft.model.stock import encoder_of, greedy_config, projector_of
 
 PACK_LENGTH = 4096  # Longer than in training, as nothing is kept for a backward pass.
-ROWS_PER_BATCH = 64
+ROWS_PER_BATCH, MOST_ROWS_PER_BATCH = 64, 512  # The second cuts even the rows of one image.
 UNPACKED_TOKENS_PER_BATCH = 16_384  # Prompts and answers together, which bounds the cache.
 
 
@@ -170,7 +170,10 @@ def _groups(keys: list[Any], drafts: dict[int, Draft], num_places: int) -> Itera
         is_full = num_drafts + sum(index in drafts for index in own) > num_places
         for index in own:
             is_new = index == own[0] and (is_full or len(group) >= ROWS_PER_BATCH)
-            if group and (is_new or num_drafts + (index in drafts) > num_places):
+            is_over = (
+                num_drafts + (index in drafts) > num_places or len(group) == MOST_ROWS_PER_BATCH
+            )
+            if group and (is_new or is_over):
                 yield group
                 group, num_drafts = [], 0
             group.append(index)

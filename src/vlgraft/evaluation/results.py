@@ -93,8 +93,8 @@ class Results(Struct):
         return tables + [("benchmarks", self.benchmark_table(), [])] * bool(self.benchmarks)
 
     def benchmark_table(self) -> list[list[str]]:
-        return [["", TITLES[MODEL], "95% interval"]] + [
-            [f"{task} {name}", str(score), score.spread]
+        return [["", TITLES[MODEL], "95% interval", "rows"]] + [
+            [f"{task} {name}", str(score), score.spread, f"{score.count:,}" if score.count else ""]
             for task, scores in self.benchmarks.items()
             for name, score in scores.items()
         ]

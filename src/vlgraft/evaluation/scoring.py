@@ -15,7 +15,7 @@ from vlgraft.evaluation.devices import on_devices
 from vlgraft.evaluation.grading import Grading
 from vlgraft.evaluation.questions import read_questions
 from vlgraft.evaluation.responder import Cache
-from vlgraft.evaluation.results import Results
+from vlgraft.evaluation.results import TITLES, Results
 from vlgraft.launch import local_devices
 from vlgraft.model.stock import exported_tokenizer
 
@@ -64,7 +64,7 @@ def _ask_on_every_device(
     whole: Responses = {name: {} for name in places}
     for name, own in places.items():
         indices = [index for share in own for index in share]
-        for subject in parts[0][name]:
+        for subject in filter(parts[0][name].__contains__, TITLES):
             found = (response for part in parts for response in part[name][subject])
             by_index = dict(zip(indices, found, strict=True))
             whole[name][subject] = [by_index[index] for index in range(len(indices))]

@@ -102,8 +102,10 @@ def _packs_exactly(decoder: Any, max_length: int, dtype: torch.dtype) -> bool:
     visible_until = torch.tensor([12] * 4 + [8] * 4 + [12] * 4 + [13], device=device)
     row = [*range(4), *range(8, 12)]
     table = decoder.get_input_embeddings()
-    token_ids = torch.linspace(0, table.num_embeddings - 1, 15, device=device).long()[1:-1]
-    embeddings = table(token_ids).detach().requires_grad_()
+    sample = table(torch.linspace(0, table.num_embeddings - 1, 1024, device=device).long()).detach()
+    # Spare tokens may have rows of zeros, whose gradient through the norms is not finite.
+    usable = sample[sample.norm(dim=1) >= sample.norm(dim=1).mean() / 2]
+    embeddings = usable[torch.linspace(0, len(usable) - 1, len(positions)).long()].requires_grad_()
 
     chain = Tree(positions[row], torch.full((8,), 8, device=device))
     with torch.no_grad():

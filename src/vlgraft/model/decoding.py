@@ -134,6 +134,7 @@ def places_that_fit(model: PackedModel, longest: int) -> int:
     width *= getattr(config, "num_key_value_heads", None) or num_heads
     size = 2 * len(layer_stack(model.decoder)) * width * model.dtype.itemsize * longest
     if device.type == "cuda":
+        torch.cuda.empty_cache()  # An earlier cache still counts as used.
         budget = torch.cuda.mem_get_info()[0] / 2
     else:
         budget = psutil.virtual_memory().available / 3 / num_ranks()

@@ -18,6 +18,8 @@ def local_device() -> torch.device:
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     torch.cuda.set_device(device)
+    # cuDNN plans each new shape of attention afresh, and every step of decoding has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 
 

@@ -65,7 +65,7 @@ class _Product(torch.autograd.Function):
 
 def _times(rows: Tensor, rounded: Tensor) -> Tensor:
     """`rows @ rounded.T`. Scales are applied outside the kernel, where compiling fuses them."""
-    own, scales = _rounded(rows)
+    own, scales = _rounded(rows.contiguous())
     one = scales.new_ones(())
     return torch._scaled_mm(own, rounded.T, one, one, out_dtype=torch.bfloat16) * scales
 

@@ -31,6 +31,8 @@ def as_llava(graft: Graft) -> Any:
         tie_word_embeddings=is_tied,
         attn_implementation="eager",  # Only for the empty shell. A reload picks its own.
     )
+    for part in (config.text_config, config.vision_config):
+        part.name_or_path = ""  # It would be saved, and may be a folder on this machine.
     with torch.device("meta"):
         llava = LlavaForConditionalGeneration(config)
     llava.model.vision_tower, llava.model.language_model = graft.tower, decoder

@@ -16,6 +16,7 @@ from vlgraft.model.graft import Graft
 from vlgraft.model.llava import as_llava, llava_processor
 from vlgraft.model.vision import Encoder
 from vlgraft.model.weights import hide_weight_bars
+from vlgraft.paths import check_is_export
 
 DEFAULT_MAX_NEW_TOKENS = 256  # transformers would stop after 20.
 LOADER = "modeling_vlgraft.py"
@@ -36,6 +37,7 @@ def save_export(graft: Graft, folder: Path) -> None:
 def load_export(
     folder: Path, device: torch.device, trust_remote_code: bool = False
 ) -> portable.Export:
+    check_is_export(folder)
     hide_weight_bars()
     model, processor, soft_prompts = portable.load_parts(folder, trust_remote_code)
     return portable.Export(model.to(device), processor, soft_prompts and soft_prompts.to(device))

@@ -32,6 +32,6 @@ def train(
 
         sizes = len(batch.rows), sum(row.num_tokens for row in batch.rows)
         times = time.perf_counter() - started, time.time()
-        more = peak_memory_gb(), extras, batch.seconds_waited
-        yield StepResult(step, outcome.loss, lr, grad_norm, *sizes, *times, *more)
+        memory, waited = peak_memory_gb(), batch.seconds_waited
+        yield StepResult(step, outcome.loss, lr, grad_norm, *sizes, *times, memory, extras, waited)
         started = time.perf_counter()
