@@ -73,7 +73,7 @@ def test_resized_encoder_skips_its_last_layer_and_matches_stock_interpolation(tm
     stock = AutoModel.from_pretrained(models.vision.source)
     stock = getattr(stock, "vision_model", stock)
     states = stock(pixels, interpolate_pos_encoding=True, output_hidden_states=True).hidden_states
-    torch.testing.assert_close(encoder.encode(pixels.numpy()), states[-2][:, -36:])
+    torch.testing.assert_close(encoder.run(pixels), states[-2][:, -36:])
 
 
 def test_image_edited_after_prepare_is_refused(tmp_path):

@@ -35,7 +35,7 @@ def _checked_budget(text: str) -> str:
 BudgetText = Annotated[
     str,
     AfterValidator(_checked_budget),
-    Field(description="`200 steps`, `0.5 epochs` or `1e9 tokens`, rounded up to whole steps"),
+    Field(description="`200 steps`, `2 epochs` or `1e9 tokens`, rounded up to whole steps"),
 ]
 
 
