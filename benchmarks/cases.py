@@ -7,7 +7,8 @@ import torch
 from benchmarks.fixtures import SIZES
 from vlgraft.config.schema import Settings
 
-# Steps in an epoch. A CPU takes over half a minute for each.
+# The length of an epoch: in rows on a CPU, which takes about a second for each, or else in steps.
+CPU_ROWS = 64
 NUM_STEPS = {"tiny": 2, "135m": 48, "0.5b": 12, "7b": 5} if torch.cuda.is_available() else {}
 
 
@@ -54,7 +55,7 @@ class Case(NamedTuple):
 
     @property
     def steps_in_epoch(self) -> int:
-        return NUM_STEPS.get(self.size, 1)
+        return NUM_STEPS.get(self.size, CPU_ROWS // self.settings.batch_size)
 
     @property
     def num_rows(self) -> int:

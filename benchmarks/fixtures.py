@@ -103,7 +103,7 @@ def write_rows(path: Path, kind: str, num_rows: int, rows_per_image: int = 0) ->
     question, and of 110 for an instruction and its answer. The texts depend on `kind` alone.
     """
     random = np.random.default_rng(0)
-    # Each quantile comes four times, so that a CPU's one step needs no padding, as in a long epoch.
+    # Each quantile comes four times, so that a CPU's short epoch needs no padding, like a long one.
     normal = ndtri((random.permutation(num_rows) // 4 + 0.5) / math.ceil(num_rows / 4))
     lengths = {
         "captions": np.exp(3.1 + 0.4 * normal).clip(8, 100),
