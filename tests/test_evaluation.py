@@ -218,3 +218,18 @@ def test_no_metrics_asks_for_the_loss_alone(tmp_path):
     quick, found = scored(tmp_path, dataset, Settings(evaluate={"metrics": []}))
     assert (quick["exact_match"], quick["loss"]) == (None, pytest.approx(scores["loss"], abs=1e-4))
     assert {each["prediction"] for each in found} == {None}
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_16_bit_model_and_the_base_models_before_it_score_as_in_fp32(tmp_path, precision):
+    models, found = base_models(tmp_path, spare_tokens=4), {}
+    for each in ("fp32", precision):
+        graft = new_graft(models, each)
+        dataset = prepared(tmp_path, graft)
+        exported(tmp_path / each, graft)
+        settings = Settings(model={"precision": each}, evaluate={"max_new_tokens": 3})
+        found[each] = scored(tmp_path / each, dataset, settings, before=models)
+    for key in ("loss", "loss_before_finetuning"):
+        assert found[precision][0][key] == pytest.approx(found["fp32"][0][key], rel=0.02)
+    pairs = zip(found["fp32"][1], found[precision][1], strict=True)
+    assert sum(x["prediction"] == y["prediction"] for x, y in pairs) >= 4  # Of 8: ties may flip.
