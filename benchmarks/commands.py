@@ -8,11 +8,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from vlgraft.launch import RANK_VARIABLES
+
 
 def run(*command: Any, cwd: Path = Path(), **variables: str) -> str:
     """Its output. It uses this Python's environment, activated or not."""
     search_path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    environment = os.environ | variables | {"PATH": search_path}
+    # Training in this process sets these, and a Trainer would then wait for other ranks.
+    environment = {name: each for name, each in os.environ.items() if name not in RANK_VARIABLES}
+    environment |= variables | {"PATH": search_path}
     words = [sys.executable if each == "python" else str(each) for each in command]
     result = subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True)
     if result.returncode:

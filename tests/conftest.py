@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 os.environ.update(
     AWS_ACCESS_KEY_ID="testing",
     AWS_EC2_METADATA_DISABLED="true",
@@ -14,3 +16,9 @@ for name in ("AWS_PROFILE", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "PR
 from vlgraft.environment import quiet_dependencies  # noqa: E402
 
 quiet_dependencies()
+
+
+@pytest.fixture(autouse=True)
+def pillow_as_it_comes(monkeypatch):
+    """Importing lmms-eval makes Pillow accept half an image, in the whole process."""
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", False)

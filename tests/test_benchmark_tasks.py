@@ -13,6 +13,7 @@ from vlgraft.config.schema import Settings
 from vlgraft.errors import UserError
 from vlgraft.evaluation.harness import run_benchmarks
 from vlgraft.evaluation.responder import Cache
+from vlgraft.launch import RANK_VARIABLES
 
 COLOURS = list(tiny.COLOURS)
 
@@ -23,7 +24,9 @@ def benchmarked(folder, tasks, vision="any", **options):
     return run_benchmarks(folder / "export", settings, Cache(folder / "features", 1))
 
 
-def test_lmms_eval_gets_the_answers_of_the_model(tmp_path):
+def test_lmms_eval_gets_the_answers_of_the_model(tmp_path, monkeypatch):
+    for name in RANK_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
     three_pictures(tmp_path)
     chat = Chat(exported(tmp_path, new_graft(base_models(tmp_path))))
     rows = [

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tiny
-from vlgraft.launch import RANK_FLAG, _devices
+from vlgraft.launch import RANK_FLAG, local_devices
 from workspaces import Workspace, wait_for
 
 needs_two_devices = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two GPUs or none")
@@ -145,7 +145,7 @@ def test_dead_rank_ends_the_stage_with_the_cause(workspace):
 def test_chosen_gpus_are_the_ones_that_are_launched(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
-    assert (_devices(None), _devices(1)) == (["3", "1"], ["3"])
+    assert (local_devices(None), local_devices(1)) == (["3", "1"], ["3"])
 
 
 @needs_two_devices

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import msgspec
 import pytest
 import torch
 from datasets import load_from_disk
@@ -17,6 +18,7 @@ from vlgraft.data.rows import read_rows
 from vlgraft.data.steps import plan_dataset, validation_rows
 from vlgraft.model.bundle import load_bundle, save_bundle
 from vlgraft.model.device import local_device
+from vlgraft.train.progress import StepResult
 
 LR, DECAY, CLIP = 0.01, 0.5, 0.5
 # A large epsilon, or AdamW would blow rounding up wherever a gradient is near 0.
@@ -117,7 +119,8 @@ def test_matches_a_plain_single_process(folder, method, stage):
     )
     assert found["progress"]["validations"]["4"]["loss"] == pytest.approx(validation_loss, 2e-4)
     if shares:
-        logged = [step[-1]["unclipped_share"] for step in found["progress"]["steps"]]
+        results = msgspec.convert(found["progress"]["steps"], list[StepResult])
+        logged = [step.extras["unclipped_share"] for step in results]
         assert logged == pytest.approx(shares, abs=0.01)
         assert 0.1 < shares[-1] < 0.9  # Or one side of the clipping would go untested.
 

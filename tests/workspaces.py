@@ -14,6 +14,7 @@ from mlflow import MlflowClient
 
 import tiny
 from vlgraft.config.params import with_overrides
+from vlgraft.launch import RANK_VARIABLES
 
 SETTINGS = {
     "model.image_size": 16,
@@ -39,7 +40,9 @@ def wait_for(condition, seconds=300, pause=0.05):
 class Workspace:
     def __init__(self, folder, scripts=Path(sys.executable).parent, **environment):
         self.folder, self.root = folder, folder / "work space"
-        self.environment = os.environ | environment
+        # Training in this process sets these, and a user's shell has none.
+        self.environment = {x: y for x, y in os.environ.items() if x not in RANK_VARIABLES}
+        self.environment |= environment
         self.environment["PATH"] = f"{scripts}{os.pathsep}{os.environ['PATH']}"
         self.environment["DVC_SITE_CACHE_DIR"] = str(folder / "dvc-site")
         self.captions, self.questions = tiny.colour_data(folder / "data")

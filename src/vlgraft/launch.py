@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vlgraft.config.hardware import Hardware
 
 RENDEZVOUS_VARIABLE = "VLGRAFT_RENDEZVOUS"
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 RANK_FLAG = "--as-rank"  # An argument, because ssh does not pass the environment on.
 LAUNCHER_OPTIONS = ("--quiet", "--no_local_rank", "--module")
 

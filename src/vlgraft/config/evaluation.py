@@ -77,12 +77,11 @@ class EvaluateSettings(Scoring):
 
     @model_validator(mode="after")
     def _options_fit_together(self) -> Self:
-        is_mute = all(each.metrics == [] for each in self.scorings.values())
+        is_taken = MAIN_SET in (self.sets or ())
+        is_idle = self.baseline.model and all(x.metrics == [] for x in self.scorings.values())
         problems = {
-            f"the set {MAIN_SET} is data.test, so choose another name": MAIN_SET
-            in (self.sets or ()),
-            "a baseline has no loss to compare, so it needs metrics": self.baseline.model
-            and is_mute,
+            f"the set {MAIN_SET} is data.test, so choose another name": is_taken,
+            "a baseline has no loss to compare, so it needs metrics": is_idle,
         }
         return self.refusing(problems)
 
