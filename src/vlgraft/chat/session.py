@@ -19,7 +19,7 @@ from vlgraft.data.encode import RowEncoder
 from vlgraft.data.formats.messages import asking
 from vlgraft.data.images import as_shown, load_image
 from vlgraft.data.records import ImageFile, Turn, UnusableRow
-from vlgraft.data.rows import IMAGE
+from vlgraft.data.rows import IMAGE, prompt_ids
 from vlgraft.errors import UserError, first_line
 from vlgraft.model.device import local_device
 from vlgraft.model.onednn import use_onednn
@@ -119,8 +119,7 @@ class Chat:
 
     def _inputs(self, turns: list[Turn], pixels: list[np.ndarray]) -> dict[str, torch.Tensor]:
         row = self._encoder.answer_row(turns, [ImageFile("", "")] * len(pixels))
-        ids = np.array(row.sequences[0][: row.answers[0].start], np.int64)
-        ids = np.repeat(ids, np.where(ids == IMAGE, self._num_image_tokens, 1))
+        ids = prompt_ids(row, self._num_image_tokens)
         inputs = {"input_ids": ids[None], "attention_mask": np.ones_like(ids)[None]}
         if pixels:
             ids[ids == IMAGE] = self._model.config.image_token_id

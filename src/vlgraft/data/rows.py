@@ -7,6 +7,7 @@ from itertools import accumulate, chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 from msgspec.structs import astuple
@@ -143,6 +144,12 @@ def read_rows(dataset: "Dataset", indices: Iterable[int]) -> list[Row]:
             *(columns[name] for name in Row.__struct_fields__), strict=True
         )
     ]
+
+
+def prompt_ids(row: Row, num_image_tokens: int) -> np.ndarray:
+    """What comes before the row's first answer, with an IMAGE for each token of an image."""
+    ids = np.array(row.sequences[0][: row.answers[0].start], np.int64)
+    return np.repeat(ids, np.where(ids == IMAGE, num_image_tokens, 1))
 
 
 def longest_input(dataset: "Dataset") -> int:

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
@@ -12,6 +11,7 @@ import torch
 
 from vlgraft.environment import quiet_dependencies
 from vlgraft.errors import Outage
+from vlgraft.lifetime import end_with_parents
 
 Share = TypeVar("Share")
 Result = TypeVar("Result")
@@ -40,13 +40,8 @@ def on_devices(work: Callable[[Share], Result], shares: Sequence[Share]) -> list
 
 
 def _set_up() -> None:
-    def end_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
     quiet_dependencies()
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    end_with_parents(always=True)
 
 
 def _as_rank(work: Callable[[Share], Result], share: Share, rank: int, num_ranks: int) -> Result:

@@ -13,7 +13,7 @@ from vlgraft.config.methods import PromptLoss
 from vlgraft.config.pretrained import context_length
 from vlgraft.console import progress
 from vlgraft.data.encode import RowEncoder
-from vlgraft.data.rows import IMAGE, Row
+from vlgraft.data.rows import IMAGE, Row, prompt_ids
 from vlgraft.evaluation.questions import prompt_key
 from vlgraft.model.batches import Batch, Loader
 from vlgraft.model.decoding import Decoding, Draft, places_that_fit
@@ -145,9 +145,8 @@ class Responder:
 
     def _embedded_prompts(self, rows: Sequence[Row]) -> torch.Tensor:
         model, store = self._packed, self._store
-        prompts = (np.array(prompt_key(row)[1]) for row in rows)
-        expanded = [np.repeat(x, np.where(x == IMAGE, store.num_tokens, 1)) for x in prompts]
-        ids = torch.from_numpy(np.stack(expanded)).to(model.decoder.device)
+        prompts = [prompt_ids(row, store.num_tokens) for row in rows]
+        ids = torch.from_numpy(np.stack(prompts)).to(model.decoder.device)
         embeddings = model.decoder.get_input_embeddings()(ids.clamp(min=0))
         if (images := [image for row in rows for image in row.images]) and model.projector:
             features = store.stack(store.features(store.fetch(images)), images)
